@@ -8,7 +8,7 @@ from pathlib import Path
 EXTRAS = {
     "graphmill.convert.hf.exports": "hf",
     "graphmill.files.parquet": "parquet",
-    "graphmill_scheduler.buckets": "s3",
+    "graphmill_scheduler.storage.buckets": "s3",
     "graphmill_scheduler.monitoring.traces": "otel",
 }
 """The modules that are imported only for a feature whose extra the user has installed."""

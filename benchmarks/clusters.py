@@ -19,8 +19,9 @@ from benchmarks.plans import Plan
 from benchmarks.races import IN_FLIGHT, Contestant, Lap
 from graphmill.launcher import launch
 from graphmill.private import redis_program
-from graphmill_models import arrays, exchanges, limits
+from graphmill_models import arrays, limits
 from graphmill_models.api.jobs import SUBMIT, Item, Submit
+from graphmill_models.http import exchanges
 from graphmill_models.tensors import Tensor
 from tests.cluster import Fleet
 from tests.services import Service, family

@@ -34,7 +34,9 @@ def read(path: Path) -> list[tuple[float, str]]:
 
 def run_scheduler(marks: int) -> int:
     from graphmill_scheduler.__main__ import main
-    from graphmill_scheduler.store import database, reports, submissions
+    from graphmill_scheduler.db import database
+    from graphmill_scheduler.fleet import reports
+    from graphmill_scheduler.jobs import submissions
 
     probe(marks, submissions, "submit", "submitting")
     probe(marks, reports, "accept", "accepting")

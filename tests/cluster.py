@@ -18,7 +18,7 @@ import graphmill
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.fleet import LIST_WORKERS
 from graphmill_models.errors import Unauthorized, Unavailable
-from graphmill_models.transport import Transport
+from graphmill_models.http.transport import Transport
 from tests.services import Redis, Service, clean_environment, family, spare_port, wait_until
 
 __all__ = ["BAD_INDEX", "DEVICE", "GRAPHMILL", "Fleet", "wait_until"]

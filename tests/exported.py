@@ -5,7 +5,7 @@ import copy
 import torch
 from torch.utils import _pytree as pytree
 
-from graphmill_models import graphs
+from graphmill_models.graph import graphs, validation
 from graphmill_models.tensors import TensorSpec
 from graphmill_worker.runtime.modules import build_module
 
@@ -37,7 +37,7 @@ class Built:
 
     def __init__(self, converted, precision=None):
         data = graphs.encode(converted.graph)
-        self.graph = graphs.parse(data, graphs.custom_operators(converted.graph))
+        self.graph = validation.parse(data, graphs.custom_operators(converted.graph))
         self.precision = precision
         self.variables = {name: self.lowered(v) for name, v in load_variables(converted).items()}
         self.module = build_module(self.graph, CPU, precision)

@@ -17,8 +17,9 @@ from benchmarks.plans import Plan
 from benchmarks.races import RATE
 from benchmarks.simulations import placement, workers
 from graphmill.convert import convert
-from graphmill_models import exchanges, limits
+from graphmill_models import limits
 from graphmill_models.api.jobs import SUBMIT, Submit
+from graphmill_models.http import exchanges
 
 GROWTH = 12
 """What "about ten times the work" allows."""

@@ -13,12 +13,13 @@ import msgspec
 from redis.asyncio import Redis
 
 from benchmarks.simulations.residency import Residency
-from graphmill_models import exchanges, protocol
+from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
+from graphmill_models.api.protocol import Context, ContextKey, Heartbeat, Outcome, Report, Task
+from graphmill_models.api.routes import ReplyT, RequestT, Route
 from graphmill_models.broker import queue_name
 from graphmill_models.errors import NotFound
-from graphmill_models.protocol import Context, ContextKey, Heartbeat, Outcome, Report, Task
-from graphmill_models.routes import ReplyT, RequestT, Route
+from graphmill_models.http import exchanges
 from graphmill_models.tensors import Tensor
 
 JOB_SECONDS, LOAD_SECONDS = 0.2, 0.05

@@ -16,9 +16,10 @@ from graphmill.client import AsyncClient
 from graphmill.items import Item
 from graphmill.links import Inputs, Link, Signal, ThreadLink, finish
 from graphmill.values import count_numbers
-from graphmill_models import exchanges, limits
+from graphmill_models import limits
 from graphmill_models.api import blobs
-from graphmill_models.routes import ReplyT, RequestT, Route
+from graphmill_models.api.routes import ReplyT, RequestT, Route
+from graphmill_models.http import exchanges
 from graphmill_models.tensors import Digest
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from graphmill.sessions import AsyncSession
 from graphmill.subscriptions import AsyncSubscription
 from graphmill_models.api.jobs import GroupInfo, JobInfo
 from graphmill_models.api.sessions import GraphInfo, SessionInfo
-from graphmill_models.signatures import Port, Signature
+from graphmill_models.graph.signatures import Port, Signature
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from graphmill.sessions import AsyncSession
 from graphmill_models import limits
 from graphmill_models.api import fleet, jobs, sessions
 from graphmill_models.api.basics import Empty
+from graphmill_models.api.routes import Role
 from graphmill_models.ids import DEFAULT_TENANT, check_name, job_number
 from graphmill_models.options import SessionOptions
-from graphmill_models.routes import Role
 
 
 class AsyncClient:

@@ -11,14 +11,14 @@ import msgspec
 
 import graphmill
 from graphmill import launcher, private
-from graphmill_models import protocol
+from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.blobs import OFFER, Offer
 from graphmill_models.api.health import HEALTH, Check, Health, Part
 from graphmill_models.errors import Error, Unauthorized, Unavailable
+from graphmill_models.http.transport import Transport
 from graphmill_models.logs import redact
 from graphmill_models.settings import SchedulerSettings, Settings, WorkerSettings
-from graphmill_models.transport import Transport
 
 _SILENCE_SECONDS = 45.0
 """Longer than the scheduler waits for all of its parts."""

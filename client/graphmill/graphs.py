@@ -23,8 +23,8 @@ from graphmill_models.api.sessions import GET_GRAPH, GraphInfo
 from graphmill_models.api.variables import SUMMARIES, ReadSummaries
 from graphmill_models.arrays import Array
 from graphmill_models.errors import InvalidInput
+from graphmill_models.graph.signatures import Port, Signature
 from graphmill_models.ids import check_name
-from graphmill_models.signatures import Port, Signature
 from graphmill_models.tensors import TensorSpec
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from graphmill.values import to_array
 from graphmill_models.api import jobs as api
 from graphmill_models.arrays import numpy_dtype
 from graphmill_models.errors import InvalidInput
+from graphmill_models.graph.signatures import Signature
 from graphmill_models.options import JobOptions
-from graphmill_models.signatures import Signature
 from graphmill_models.tensors import Output, Shape, Tensor
 
 _OWN_OPTIONS = ("key", "seed", "lr")

@@ -27,8 +27,8 @@ from graphmill_models.api import fleet
 from graphmill_models.api.basics import Empty
 from graphmill_models.broker import Publisher
 from graphmill_models.errors import Conflict, Error, Unavailable
+from graphmill_models.http.transport import Transport
 from graphmill_models.settings import SchedulerSettings, WorkerSettings
-from graphmill_models.transport import Transport
 
 _TICK_SECONDS = 0.05
 _START_SECONDS = 600.0

@@ -16,12 +16,12 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
-from graphmill_models import exchanges
+from graphmill_models.api.routes import ReplyT, RequestT, Route
 from graphmill_models.errors import Error, InvalidInput, Unavailable
-from graphmill_models.routes import ReplyT, RequestT, Route
+from graphmill_models.http import exchanges
+from graphmill_models.http.transport import Transport
 from graphmill_models.settings import DEFAULT_URL
 from graphmill_models.tensors import Digest
-from graphmill_models.transport import Transport
 
 log = logging.getLogger("graphmill")
 

@@ -10,11 +10,11 @@ from graphmill.arguments import parse_options
 from graphmill.blobs import StoredArrays, upload_lazily
 from graphmill.links import Link
 from graphmill.values import to_array
-from graphmill_models import graphs
 from graphmill_models.api.sessions import AddGraph
 from graphmill_models.api.variables import VariableInfo
 from graphmill_models.arrays import Array, numpy_dtype, raw
 from graphmill_models.errors import InvalidGraph, InvalidInput
+from graphmill_models.graph import graphs
 from graphmill_models.options import GraphOptions
 from graphmill_models.tensors import Tensor, Tensors
 

@@ -11,9 +11,7 @@ from pathlib import Path
 from graphmill_models.broker import Publisher
 from graphmill_models.errors import Conflict
 from graphmill_models.settings import SchedulerSettings
-from graphmill_scheduler.blobs import Blobs
-from graphmill_scheduler.commits import Commits
-from graphmill_scheduler.dispatch import Dispatch
+from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.http.access import Gate
 from graphmill_scheduler.http.api import Api
 from graphmill_scheduler.http.endpoints import ENDPOINTS
@@ -21,13 +19,15 @@ from graphmill_scheduler.http.exchanges import Services
 from graphmill_scheduler.http.inference.statistics import Statistics
 from graphmill_scheduler.http.server import Server, listen
 from graphmill_scheduler.monitoring.monitor import Monitor
-from graphmill_scheduler.notices import Notices
-from graphmill_scheduler.objects import open_objects
-from graphmill_scheduler.store import tenants
-from graphmill_scheduler.store.database import Database
-from graphmill_scheduler.sweeps import Sweeps
-from graphmill_scheduler.tickets import Tickets
-from graphmill_scheduler.waiters import Waiters
+from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.pipeline.notices import Notices
+from graphmill_scheduler.pipeline.outbox import Dispatch
+from graphmill_scheduler.pipeline.sweeper import Sweeps
+from graphmill_scheduler.pipeline.waiters import Waiters
+from graphmill_scheduler.storage.objects import open_objects
+from graphmill_scheduler.storage.tickets import Tickets
+from graphmill_scheduler.storage.transfers import Blobs
+from graphmill_scheduler.tenants import tenants
 
 log = logging.getLogger(__name__)
 

@@ -19,14 +19,14 @@ import msgspec
 from graphmill_models import broker, limits
 from graphmill_models.api.fleet import WorkerState
 from graphmill_models.api.health import Check, Part
+from graphmill_models.api.protocol import Registration
 from graphmill_models.errors import Conflict, Error, InvalidInput
 from graphmill_models.logs import redact
-from graphmill_models.protocol import Registration
 from graphmill_models.settings import SchedulerSettings, is_loopback
-from graphmill_scheduler.blobs import mark, once
-from graphmill_scheduler.objects import Objects, folder_of, open_objects
-from graphmill_scheduler.store import health
-from graphmill_scheduler.store.health import Facts
+from graphmill_scheduler.db import health
+from graphmill_scheduler.db.health import Facts
+from graphmill_scheduler.storage.objects import Objects, folder_of, open_objects
+from graphmill_scheduler.storage.transfers import mark, once
 
 PATIENCE_SECONDS = 10.0
 LOW_SPACE_BYTES = limits.GIB

@@ -3,8 +3,9 @@
 import sys
 
 from graphmill_scheduler.__main__ import main
-from graphmill_scheduler.store import endings, reports, results
-from graphmill_scheduler.store.rows import Ending, Task
+from graphmill_scheduler.db.rows import Ending, Task
+from graphmill_scheduler.fleet import reports
+from graphmill_scheduler.jobs import endings, results
 
 fenced = reports.accept
 

@@ -11,8 +11,8 @@ from graphmill.values import to_array
 from graphmill_models import limits
 from graphmill_models.api.jobs import Item
 from graphmill_models.errors import InvalidInput
+from graphmill_models.graph.signatures import Port, Signature, Size
 from graphmill_models.jobs import NodeTime
-from graphmill_models.signatures import Port, Signature, Size
 from graphmill_models.tensors import Output, digest
 
 PAIR = Signature(

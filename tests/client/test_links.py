@@ -11,7 +11,7 @@ from graphmill.links import ThreadLink
 from graphmill_models.api.basics import Changed, Empty
 from graphmill_models.api.blobs import Receipt, Ticket
 from graphmill_models.errors import InvalidInput, Overloaded, Unauthorized, Unavailable
-from graphmill_models.exchanges import CorruptBlob
+from graphmill_models.http.exchanges import CorruptBlob
 from graphmill_models.tensors import digest
 from tests.models.test_transport import COUNT, HANG_UP, LARGE, SEVEN, refusing, serving
 

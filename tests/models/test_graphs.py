@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from graphmill_models import graphs, limits, operators
+from graphmill_models import limits
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.expressions import call
-from graphmill_models.graphs import Graph, Variable
-from graphmill_models.nodes import Block, DType, Node, NonFinite, Ref
-from graphmill_models.signatures import Port, Signature, Size
+from graphmill_models.graph import graphs, operators, validation
+from graphmill_models.graph.expressions import call
+from graphmill_models.graph.graphs import Graph, Variable
+from graphmill_models.graph.nodes import Block, DType, Node, NonFinite, Ref
+from graphmill_models.graph.signatures import Port, Signature, Size
 from tests.mutations import damaged_bytes, damaged_json, seeded
 
 X, W = Ref("x"), Ref("w")
@@ -54,7 +55,7 @@ RICH = graph_of(
 
 
 def test_a_graph_survives_its_encoding():
-    assert graphs.parse(graphs.encode(RICH)) == RICH
+    assert validation.parse(graphs.encode(RICH)) == RICH
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_a_graph_survives_its_encoding():
 )
 def test_a_bad_graph_is_refused_with_the_reason(graph, message):
     with pytest.raises(InvalidGraph) as refusal:
-        graphs.parse(graphs.encode(graph))
+        validation.parse(graphs.encode(graph))
     assert message in str(refusal.value)
 
 
@@ -101,10 +102,10 @@ def test_a_graph_at_the_limits_is_taken_and_one_past_them_is_not(monkeypatch):
     data = graphs.encode(graph_of(nested(limits.GRAPH_NESTING)))
     for limit, size in (("GRAPH_NODES", limits.GRAPH_NESTING + 1), ("GRAPH_BYTES", len(data))):
         monkeypatch.setattr(limits, limit, size)
-        graphs.parse(data)
+        validation.parse(data)
         monkeypatch.setattr(limits, limit, size - 1)
         with pytest.raises(InvalidGraph, match="at most"):
-            graphs.parse(data)
+            validation.parse(data)
         monkeypatch.undo()
 
 
@@ -112,13 +113,13 @@ def test_a_graph_at_the_limits_is_taken_and_one_past_them_is_not(monkeypatch):
 def test_a_deeply_nested_guard_is_refused(depth):
     guard = b'["not",[' * depth + b"true" + b"]]" * depth
     with pytest.raises(InvalidGraph, match="deep"):
-        graphs.parse(graphs.encode(RICH).replace(b'["!=",["n",7]]', guard))
+        validation.parse(graphs.encode(RICH).replace(b'["!=",["n",7]]', guard))
 
 
 def test_a_custom_operator_passes_only_where_it_is_allowed():
     graph = graph_of(node("mylib.foo.default", x=X))
     assert graphs.custom_operators(graph) == {"mylib.foo"}
-    assert graphs.parse(graphs.encode(graph), {"mylib.foo"}) == graph
+    assert validation.parse(graphs.encode(graph), {"mylib.foo"}) == graph
 
 
 @pytest.mark.parametrize(
@@ -188,8 +189,8 @@ def test_randomness_and_dropout_follow_the_arguments(nodes, random, off):
 )
 def test_any_bytes_give_a_usable_graph_or_a_refusal(data):
     with suppress(InvalidGraph):
-        graph = graphs.parse(data)
-        assert graphs.parse(graphs.encode(graph)) == graph
+        graph = validation.parse(data)
+        assert validation.parse(graphs.encode(graph)) == graph
         assert graph.signature.accepts(graph.signature.example())
         assert graphs.convolution_weights(graph) <= {variable.name for variable in graph.variables}
         assert not graphs.is_random(graph)

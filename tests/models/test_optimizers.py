@@ -3,8 +3,8 @@ import inspect
 import pytest
 import torch
 
-from graphmill_models import optimizers
 from graphmill_models.errors import InvalidGraph
+from graphmill_models.graph import optimizers
 
 
 def defaults(name):

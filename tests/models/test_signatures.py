@@ -2,8 +2,8 @@ import msgspec
 import pytest
 
 from graphmill_models.errors import InvalidGraph, InvalidInput
-from graphmill_models.expressions import call, evaluate, text
-from graphmill_models.signatures import Port, Signature, Size
+from graphmill_models.graph.expressions import call, evaluate, text
+from graphmill_models.graph.signatures import Port, Signature, Size
 from graphmill_models.tensors import TensorSpec
 
 SIGNATURE = Signature(

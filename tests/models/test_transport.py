@@ -11,13 +11,13 @@ import msgspec
 import pytest
 import trustme
 
-from graphmill_models import exchanges
 from graphmill_models.api.basics import Changed, Empty
 from graphmill_models.api.blobs import Receipt, Ticket
+from graphmill_models.api.routes import Route
 from graphmill_models.errors import Error, InvalidInput, NotFound, Overloaded, Unavailable
-from graphmill_models.routes import Route
+from graphmill_models.http import exchanges
+from graphmill_models.http.transport import Transport
 from graphmill_models.tensors import digest
-from graphmill_models.transport import Transport
 from tests.services import spare_port
 
 

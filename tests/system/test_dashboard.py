@@ -8,7 +8,7 @@ import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 
-from graphmill_models import protocol
+from graphmill_models.api import protocol
 from graphmill_models.errors import Failure
 from graphmill_models.jobs import NodeTime
 from tests.scheduler.http.scripted import OWNER, EchoWorker, User, open_fleet

@@ -11,11 +11,11 @@ from contextlib import closing
 import pytest
 
 import graphmill
-from graphmill_models import protocol
+from graphmill_models.api import protocol
+from graphmill_models.http.transport import Transport
 from graphmill_models.settings import SchedulerSettings
-from graphmill_models.transport import Transport
 from graphmill_scheduler import checkup
-from graphmill_scheduler.store.database import Database
+from graphmill_scheduler.db.database import Database
 from tests.cluster import Fleet
 from tests.models.test_transport import serving
 from tests.scheduler.http.scripted import OWNER, User

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import graphmill
-from graphmill_models.transport import Transport
+from graphmill_models.http.transport import Transport
 from tests.system import toys
 from tests.system.toys import row
 

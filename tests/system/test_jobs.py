@@ -10,7 +10,7 @@ import torch
 
 import graphmill
 from graphmill_models.api.jobs import SUBMIT
-from graphmill_models.transport import Transport
+from graphmill_models.http.transport import Transport
 from tests.cluster import BAD_INDEX, wait_until
 from tests.system import toys
 from tests.system.toys import row

@@ -17,9 +17,9 @@ import graphmill
 from graphmill.aio import LoopLink
 from graphmill.links import ThreadLink
 from graphmill_models import limits
+from graphmill_models.http.transport import Transport
 from graphmill_models.settings import SchedulerSettings
 from graphmill_models.tensors import digest
-from graphmill_models.transport import Transport
 from graphmill_scheduler import checkup
 from tests.cluster import Fleet, wait_until
 from tests.scheduler.http.scripted import OWNER, User

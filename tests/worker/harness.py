@@ -10,9 +10,19 @@ import msgspec
 import torch
 
 from graphmill.convert import convert
-from graphmill_models import graphs, limits
+from graphmill_models import limits
+from graphmill_models.api.protocol import (
+    Group,
+    Logged,
+    Report,
+    Revision,
+    State,
+    Task,
+    Training,
+    Work,
+)
+from graphmill_models.graph import graphs
 from graphmill_models.options import GraphOptions
-from graphmill_models.protocol import Group, Logged, Report, Revision, State, Task, Training, Work
 from graphmill_models.tensors import Tensor, digest
 from graphmill_worker.runtime import hosts
 from graphmill_worker.runtime.devices import CpuDevice

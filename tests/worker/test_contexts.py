@@ -1,6 +1,6 @@
 import pytest
 
-from graphmill_models.protocol import Context, ContextKey
+from graphmill_models.api.protocol import Context, ContextKey
 from graphmill_worker.runtime.contexts import Label, Registry, Resource
 
 KEYS = {

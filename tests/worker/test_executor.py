@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from torch import nn
 from torch.testing import assert_close
 
+from graphmill_models.api.protocol import ContextKey, Work
 from graphmill_models.ids import job_id
 from graphmill_models.jobs import Call, Dump
 from graphmill_models.limits import KIB
-from graphmill_models.protocol import ContextKey, Work
 from graphmill_models.tensors import Output, TensorSpec
 from graphmill_worker.runtime.compiler import Compiler
 from graphmill_worker.runtime.devices import CpuDevice, DevicePoisoned

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from graphmill_models.api.protocol import Welcome
 from graphmill_models.errors import InvalidInput, Unavailable
-from graphmill_models.protocol import Welcome
 from graphmill_worker import inbox
 from tests.services import spare_port
 

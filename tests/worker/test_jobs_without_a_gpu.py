@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from graphmill_models.protocol import Format
+from graphmill_models.api.protocol import Format
 from graphmill_worker.runtime import independence
 from graphmill_worker.runtime.devices import CpuDevice
 from tests.worker.harness import ROWS_AND_LENGTH, Store, exported

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from graphmill_models.api.protocol import ContextKey, Work
 from graphmill_models.jobs import Call
 from graphmill_models.limits import KIB
-from graphmill_models.protocol import ContextKey, Work
 from graphmill_worker.runtime.devices import CpuDevice
 from graphmill_worker.runtime.tiers import Tiers
 from tests.exported import Function

@@ -10,9 +10,9 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from graphmill.convert import convert
-from graphmill_models import graphs, operators
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.nodes import Block, Node, Ref
+from graphmill_models.graph import graphs, operators, validation
+from graphmill_models.graph.nodes import Block, Node, Ref
 from graphmill_worker.runtime.modules import build_module, written_variables
 from graphmill_worker.runtime.schemas import resolve_operator
 from tests.exported import CPU, Built, Function, assert_matches
@@ -26,7 +26,7 @@ def converted(model, *inputs):
 def with_node(node):
     graph = converted(nn.ReLU(), torch.ones(2)).graph
     graph = replace(graph, body=Block(["x"], [node], [Ref(node.name)]))
-    return graphs.parse(graphs.encode(graph), graphs.custom_operators(graph))
+    return validation.parse(graphs.encode(graph), graphs.custom_operators(graph))
 
 
 def test_every_allowed_operator_exists_and_the_random_ones_are_known():
@@ -244,7 +244,7 @@ def test_any_graph_that_parses_gives_a_module_or_a_refusal():
     @given(damaged_json(document))
     def check(damaged):
         with suppress(InvalidGraph):
-            graph = graphs.parse(json.dumps(damaged).encode())
+            graph = validation.parse(json.dumps(damaged).encode())
             module = build_module(graph, CPU, torch.bfloat16)
             assert len(module.graph.find_nodes(op="placeholder")) == len(graph.body.inputs)
 

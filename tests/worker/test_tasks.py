@@ -6,8 +6,8 @@ from contextlib import nullcontext
 import msgspec
 import pytest
 
+from graphmill_models.api.protocol import ContextKey, Outcome, Report, Task, Work
 from graphmill_models.errors import InvalidInput
-from graphmill_models.protocol import ContextKey, Outcome, Report, Task, Work
 from graphmill_worker.runtime.source import LeaseLost
 from graphmill_worker.tasks import Tasks
 

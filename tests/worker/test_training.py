@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from graphmill_models import optimizers
+from graphmill_models.api.protocol import ContextKey, Group
 from graphmill_models.errors import Overloaded
+from graphmill_models.graph import optimizers
 from graphmill_models.jobs import Dump
-from graphmill_models.protocol import ContextKey, Group
 from graphmill_worker.runtime.source import LeaseLost
 from tests.worker.harness import Store, Watch, exported
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from graphmill_models.protocol import Format, Group
+from graphmill_models.api.protocol import Format, Group
 from tests.exported import Function
 from tests.worker.harness import Store, exported
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from graphmill_models.protocol import Task, Work
+from graphmill_models.api.protocol import Task, Work
 from graphmill_worker import watches
 
 

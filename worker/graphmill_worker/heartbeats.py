@@ -5,11 +5,11 @@ import queue
 import threading
 import time
 
-from graphmill_models import protocol
+from graphmill_models.api import protocol
+from graphmill_models.api.protocol import Context, ContextKey, Heartbeat, Orders, Welcome
 from graphmill_models.errors import Error, NotFound, Unauthorized
-from graphmill_models.protocol import Context, ContextKey, Heartbeat, Orders, Welcome
+from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
-from graphmill_models.transport import Transport
 from graphmill_worker.exits import Exit, leave
 from graphmill_worker.runtime.devices import DevicePoisoned
 from graphmill_worker.runtime.executor import Executor

@@ -13,10 +13,11 @@ from celery.worker import WorkController
 from celery.worker.consumer import Consumer
 from kombu.transport import get_transport_cls, virtual
 
-from graphmill_models import broker, protocol
+from graphmill_models import broker
+from graphmill_models.api import protocol
+from graphmill_models.api.protocol import Welcome
 from graphmill_models.errors import InvalidInput, Unavailable
 from graphmill_models.logs import redact
-from graphmill_models.protocol import Welcome
 from graphmill_models.settings import is_loopback
 
 _THREADS = 16

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from graphmill_models import protocol, tensors
-from graphmill_models.api import blobs
+from graphmill_models import tensors
+from graphmill_models.api import blobs, protocol
 from graphmill_models.api.basics import Empty
+from graphmill_models.api.protocol import Compiled, ReadState, Report, Revision, Save, State, Task
 from graphmill_models.errors import NotFound
-from graphmill_models.exchanges import CorruptBlob
-from graphmill_models.protocol import Compiled, ReadState, Report, Revision, Save, State, Task
+from graphmill_models.http.exchanges import CorruptBlob
+from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
 from graphmill_models.tensors import Digest
-from graphmill_models.transport import Transport
 from graphmill_worker.cache import Cache
 from graphmill_worker.runtime.source import DamagedBlob, LeaseLost
 

@@ -17,11 +17,12 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NoReturn
 
-from graphmill_models import limits, logs, protocol
+from graphmill_models import limits, logs
+from graphmill_models.api import protocol
+from graphmill_models.api.protocol import Registration, Welcome
 from graphmill_models.errors import Error, Unavailable
-from graphmill_models.protocol import Registration, Welcome
+from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
-from graphmill_models.transport import Transport
 from graphmill_worker import scratch
 from graphmill_worker.exits import DRAIN_SIGNAL, Exit, leave
 

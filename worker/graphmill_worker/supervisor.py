@@ -12,10 +12,10 @@ import threading
 import time
 from contextlib import suppress
 
-from graphmill_models import protocol
+from graphmill_models.api import protocol
 from graphmill_models.errors import Error, InvalidInput
+from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
-from graphmill_models.transport import Transport
 from graphmill_worker import exits, pinning, scratch
 from graphmill_worker.exits import Exit
 

@@ -10,8 +10,8 @@ from collections.abc import Collection
 import msgspec
 
 from graphmill_models import ids
+from graphmill_models.api.protocol import ContextKey, Report, Task
 from graphmill_models.errors import Error, JobFailed
-from graphmill_models.protocol import ContextKey, Report, Task
 from graphmill_worker.exits import Exit, leave
 from graphmill_worker.link import Link
 from graphmill_worker.runtime.devices import DevicePoisoned

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from graphmill_models import ids
+from graphmill_models.api.protocol import Outcome, Report, Task, Work
 from graphmill_models.errors import JobFailed
-from graphmill_models.protocol import Outcome, Report, Task, Work
 
 ABANDON_SECONDS = 5.0
 """How long a batch that nobody wants may run on. A restart costs about as much."""

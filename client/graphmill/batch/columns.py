@@ -14,7 +14,7 @@ from graphmill.files.arrays import Arrays
 from graphmill.files.tables import Table, Values, folded
 from graphmill_models.arrays import Array, numpy_dtype
 from graphmill_models.errors import InvalidInput
-from graphmill_models.signatures import Port
+from graphmill_models.graph.signatures import Port
 
 SAMPLE_ROWS = 100
 

@@ -7,7 +7,7 @@ from graphmill.batch.items import USUAL_COLUMNS
 from graphmill.convert import Converted, convert, hf
 from graphmill.files.cache import cache_key, file_digest
 from graphmill_models.errors import NotFound
-from graphmill_models.signatures import Signature
+from graphmill_models.graph.signatures import Signature
 
 
 @dataclass(frozen=True)

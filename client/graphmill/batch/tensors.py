@@ -13,8 +13,8 @@ from graphmill.files.tables import Row, Table, Values
 from graphmill.values import to_array
 from graphmill_models.arrays import Array
 from graphmill_models.errors import InvalidGraph, InvalidInput
+from graphmill_models.graph.signatures import UNKNOWN_SIZE, Port, Signature
 from graphmill_models.limits import MIB
-from graphmill_models.signatures import UNKNOWN_SIZE, Port, Signature
 from graphmill_models.tensors import Shape, TensorSpec
 
 BATCH_ROWS = 64

@@ -8,9 +8,10 @@ import msgspec
 from graphmill.convert import exports
 from graphmill.convert.exports import Body, Call, Choice
 from graphmill.convert.trees import Names
-from graphmill_models import limits, operators, validation
+from graphmill_models import limits
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.nodes import (
+from graphmill_models.graph import operators, validation
+from graphmill_models.graph.nodes import (
     Argument,
     Block,
     Complex,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from graphmill.convert.trees import Path
-from graphmill_models.expressions import FUNCTIONS, Expression, call
+from graphmill_models.graph.expressions import FUNCTIONS, Expression, call
 
 _LONGEST = 100_000
 

@@ -16,8 +16,9 @@ from torch.utils import _pytree as pytree
 
 from graphmill.convert.programs import read_program
 from graphmill.convert.translation import Converted, translate
-from graphmill_models import arrays, graphs
+from graphmill_models import arrays
 from graphmill_models.errors import InvalidGraph
+from graphmill_models.graph import graphs
 from graphmill_models.tensors import TensorSpec
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

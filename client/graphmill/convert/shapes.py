@@ -7,7 +7,7 @@ from graphmill.convert import formulas
 from graphmill.convert.exports import Export, Range, SymInt, TensorMeta, dtype_name
 from graphmill.convert.trees import Leaf, Path
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.expressions import (
+from graphmill_models.graph.expressions import (
     Call,
     Expression,
     call,
@@ -16,7 +16,7 @@ from graphmill_models.expressions import (
     substitute,
     text,
 )
-from graphmill_models.signatures import UNKNOWN_SIZE, Port, Signature, Size
+from graphmill_models.graph.signatures import UNKNOWN_SIZE, Port, Signature, Size
 
 _UNBOUNDED = 1 << 62
 _ABOUT_LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")

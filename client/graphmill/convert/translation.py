@@ -10,12 +10,12 @@ from graphmill.convert import exports, trees
 from graphmill.convert.blocks import Context, Scope, Writer, value_name
 from graphmill.convert.exports import Choice, Export, TensorMeta, Weight
 from graphmill.convert.shapes import Input, Shapes
-from graphmill_models import graphs, validation
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.expressions import Call, Expression, text
-from graphmill_models.graphs import Graph, Variable
-from graphmill_models.nodes import Argument, DType, Node, Ref
-from graphmill_models.signatures import Port
+from graphmill_models.graph import graphs, validation
+from graphmill_models.graph.expressions import Call, Expression, text
+from graphmill_models.graph.graphs import Graph, Variable
+from graphmill_models.graph.nodes import Argument, DType, Node, Ref
+from graphmill_models.graph.signatures import Port
 from graphmill_models.tensors import digest
 
 _INCONSISTENT = "the export's signature does not match its graph; export the model again"
@@ -53,7 +53,7 @@ def translate(export: Export) -> Converted:
         raise InvalidGraph(f"the export is malformed ({error}); export it again") from None
     # Which custom operators may run is for the server to say.
     return Converted(
-        graphs.parse(data, graphs.custom_operators(converted.graph)), converted.weights
+        validation.parse(data, graphs.custom_operators(converted.graph)), converted.weights
     )
 
 

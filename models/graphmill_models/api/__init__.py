@@ -1,1 +1,1 @@
-"""The messages and routes between a client and the scheduler. Times are Unix seconds."""
+"""The messages and routes of the scheduler, for clients and workers. Times are Unix seconds."""

@@ -12,8 +12,8 @@ from msgspec import Meta, Struct
 
 from graphmill_models import limits
 from graphmill_models.api.basics import Request
+from graphmill_models.api.routes import Route
 from graphmill_models.ids import Name
-from graphmill_models.routes import Route
 from graphmill_models.tensors import Digest
 
 PATH = "/v1/blobs/{digest}"

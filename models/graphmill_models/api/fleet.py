@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from graphmill_models.api.basics import Empty, Request
+from graphmill_models.api.routes import Role, Route
 from graphmill_models.ids import DEFAULT_TENANT, Name, Serial, Text
-from graphmill_models.routes import Role, Route
 
 WORKER = "/v1/workers/{worker}"
 

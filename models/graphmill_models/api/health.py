@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from graphmill_models.api.basics import Empty
-from graphmill_models.routes import Route
+from graphmill_models.api.routes import Route
 
 Part = Literal["scheduler", "database", "broker", "blobs", "devices", "versions"]
 

@@ -6,12 +6,12 @@ from msgspec import Meta, Struct
 
 from graphmill_models import limits
 from graphmill_models.api.basics import Changed, Empty, PageSize, Request, Wait
+from graphmill_models.api.routes import Route
 from graphmill_models.api.sessions import GRAPH, SESSION, Notes
 from graphmill_models.errors import Failure
 from graphmill_models.ids import Name, Serial, Text
 from graphmill_models.jobs import Call, NodeTime, Status, Timings
 from graphmill_models.options import JobOptions, Rate, Seed
-from graphmill_models.routes import Route
 from graphmill_models.tensors import Output, Tensor, Tensors, TensorSpec
 
 JOB = "/v1/jobs/{job}"

@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from graphmill_models.api.basics import Empty
+from graphmill_models.api.routes import Role, Route
 from graphmill_models.api.sessions import GRAPH
-from graphmill_models.routes import Role, Route
 
 
 class Identity(Struct):

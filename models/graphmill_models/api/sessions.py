@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from graphmill_models.api.basics import Empty, PageSize, Request
+from graphmill_models.api.routes import Route
+from graphmill_models.graph.signatures import Signature
 from graphmill_models.ids import Name, Text
 from graphmill_models.jobs import Dump
 from graphmill_models.options import GraphOptions, SessionOptions
-from graphmill_models.routes import Route
-from graphmill_models.signatures import Signature
 from graphmill_models.tensors import Digest
 
 SESSION = "/v1/sessions/{session}"

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from graphmill_models.api.basics import Empty, PageSize, Request, Wait
 from graphmill_models.api.jobs import Accepted
+from graphmill_models.api.routes import Route
 from graphmill_models.api.sessions import GRAPH, SESSION
 from graphmill_models.ids import Name, Serial, Text
 from graphmill_models.options import Layout
-from graphmill_models.routes import Route
 from graphmill_models.tensors import Shape, Tensors
 
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
+from graphmill_models.api.routes import Role
 from graphmill_models.errors import Unauthorized, Unavailable
 from graphmill_models.ids import DEFAULT_TENANT, check_name
-from graphmill_models.routes import Role
 from graphmill_models.settings import is_loopback
-from graphmill_scheduler.commits import Commits
-from graphmill_scheduler.store import tenants
+from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.tenants import tenants
 
 REMEMBER_SECONDS = 1.0
 """How long another scheduler may go on taking a token that was revoked."""

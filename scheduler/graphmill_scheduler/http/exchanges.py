@@ -11,13 +11,13 @@ from graphmill_models import limits
 from graphmill_models.errors import Failure, InvalidInput, NotFound
 from graphmill_models.ids import check_name
 from graphmill_models.settings import SchedulerSettings
-from graphmill_scheduler.blobs import Blobs
-from graphmill_scheduler.commits import Commits
 from graphmill_scheduler.http.access import Caller, Gate
 from graphmill_scheduler.http.inference.statistics import Statistics
 from graphmill_scheduler.monitoring.monitor import Monitor
-from graphmill_scheduler.tickets import Tickets
-from graphmill_scheduler.waiters import Waiters
+from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.pipeline.waiters import Waiters
+from graphmill_scheduler.storage.tickets import Tickets
+from graphmill_scheduler.storage.transfers import Blobs
 
 LABEL = r"[A-Za-z0-9_.:@+-]{1,200}"
 

@@ -10,7 +10,7 @@ from graphmill_models import limits
 from graphmill_models.api.jobs import Item
 from graphmill_models.api.variables import Assign
 from graphmill_models.errors import InvalidInput
-from graphmill_models.signatures import Signature
+from graphmill_models.graph.signatures import Signature
 from graphmill_models.tensors import Digest, Output, Shape, Tensor, digest
 from graphmill_scheduler.http import lists
 from graphmill_scheduler.http.conversions import convert

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import inspect
 from starlette.responses import Response
 
+from graphmill_models.api.routes import MSGPACK, ReplyT, RequestT, Route
 from graphmill_models.errors import InvalidInput
-from graphmill_models.routes import MSGPACK, ReplyT, RequestT, Route
+from graphmill_scheduler.commands import graphs
 from graphmill_scheduler.http import json_tensors
 from graphmill_scheduler.http.conversions import convert
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.store import graphs
 
 JSON = "application/json"
 

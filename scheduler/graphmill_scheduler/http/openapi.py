@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from graphmill_models.api.routes import MSGPACK, Route
 from graphmill_models.errors import Failure
 from graphmill_models.ids import Name
-from graphmill_models.routes import MSGPACK, Route
 from graphmill_models.tensors import ITEM_BYTES, Digest
 from graphmill_scheduler.http import lists
 from graphmill_scheduler.http.exchanges import LABEL, Exchange

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from starlette.responses import Response
 
+from graphmill_models.api.routes import ReplyT, RequestT, Role, Route
 from graphmill_models.errors import NotFound
-from graphmill_models.routes import ReplyT, RequestT, Role, Route
 from graphmill_scheduler.http import messages
 from graphmill_scheduler.http.exchanges import Exchange, Malformed
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from graphmill_models.api.monitoring import History, Sample
 from graphmill_models.errors import Unavailable
 from graphmill_models.jobs import Status
-from graphmill_scheduler.commits import Commits
 from graphmill_scheduler.monitoring.tallies import Tallies, Tally
-from graphmill_scheduler.store import surveys
+from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.queries import surveys
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 
 from graphmill_models.jobs import Status
-from graphmill_scheduler.store.effects import Effects
+from graphmill_scheduler.db.effects import Effects
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from graphmill_models.api.fleet import WorkerState
 from graphmill_models.jobs import Status
 from graphmill_scheduler.monitoring.histograms import Histogram
 from graphmill_scheduler.monitoring.tallies import Tallies
-from graphmill_scheduler.store.surveys import Survey
+from graphmill_scheduler.queries.surveys import Survey
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

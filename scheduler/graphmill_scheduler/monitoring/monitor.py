@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from graphmill_models.errors import InvalidInput, Unavailable
 from graphmill_models.logs import redact
-from graphmill_scheduler.commits import Commits
 from graphmill_scheduler.monitoring import journal
 from graphmill_scheduler.monitoring.history import Recorder
 from graphmill_scheduler.monitoring.metrics import Scrape
 from graphmill_scheduler.monitoring.tallies import Tallies
-from graphmill_scheduler.store import surveys
+from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.queries import surveys
 
 if TYPE_CHECKING:
     from graphmill_scheduler.monitoring.traces import Tracer

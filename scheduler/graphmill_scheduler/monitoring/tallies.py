@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from operator import attrgetter
 
 from graphmill_models.jobs import Status
+from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.monitoring.histograms import Histogram
-from graphmill_scheduler.store.effects import Effects
 
 _FATE = attrgetter("tenant", "result.status", "submitted_at", "started_at", "ended_at")
 

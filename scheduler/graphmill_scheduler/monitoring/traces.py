@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import StatusCode, set_span_in_context
 
 from graphmill_models.jobs import Status
-from graphmill_scheduler.store.effects import Effects, Ended
+from graphmill_scheduler.db.effects import Effects, Ended
 
 JOBS_A_SECOND = 200
 """A job's spans take several times as long to make as the job takes to schedule."""

@@ -39,32 +39,32 @@ class Waiting(Struct, gc=False):
     """Where what it follows in a chain or a stream ran."""
 
 
-class Appetite(Struct, frozen=True):
+class BatchCost(Struct, frozen=True):
     """What is known of a graph's batches."""
 
     max_rows: int = 1
-    cost: float | None = None
+    per_byte: float | None = None
     """Seconds for a byte of input. None until a job has been timed."""
 
     def seconds(self, size: int) -> float:
-        return TASK_SECONDS if self.cost is None else self.cost * max(size, 1)
+        return TASK_SECONDS if self.per_byte is None else self.per_byte * max(size, 1)
 
 
-def capacity(head: Waiting, appetite: Appetite) -> int:
+def capacity(head: Waiting, cost: BatchCost) -> int:
     """About how many jobs like this one a task takes."""
     if head.suspect or head.kind != "run":
         return 1
-    batch = 1 if head.barrier else max(1, appetite.max_rows // max(head.rows, 1))
-    if not appetite.cost:
+    batch = 1 if head.barrier else max(1, cost.max_rows // max(head.rows, 1))
+    if not cost.per_byte:
         return min(batch, MAX_JOBS)
-    each = appetite.seconds(head.size)
+    each = cost.seconds(head.size)
     full = TASK_SECONDS / each if head.barrier else min(batch, TASK_SECONDS / each)
     return int(min(max(1, full, QUICK_SECONDS / each), MAX_JOBS))
 
 
-def steps(window: Sequence[Waiting], appetite: Appetite) -> list[Waiting]:
+def steps(window: Sequence[Waiting], cost: BatchCost) -> list[Waiting]:
     """The writers at the front of a session's queue, up to the first job of another sort."""
-    head, *rest = window[: capacity(window[0], appetite)]
+    head, *rest = window[: capacity(window[0], cost)]
     taken, size = [head], head.size
     for job in rest:
         size += job.size
@@ -74,33 +74,33 @@ def steps(window: Sequence[Waiting], appetite: Appetite) -> list[Waiting]:
     return taken
 
 
-def batch(window: Sequence[Waiting], appetite: Appetite) -> list[Waiting]:
+def batch(window: Sequence[Waiting], cost: BatchCost) -> list[Waiting]:
     """The first reader in the window, so that none starves, and the best company for it."""
     head = window[0]
     if head.suspect or head.kind != "run":
         return [head]
     company = [job for job in window[1:] if _alike(job, head)]
-    mates = _mates(head, company, appetite)
+    mates = _mates(head, company, cost)
     company.sort(key=lambda job: job.id not in mates)
     taken, rows, size = [head], head.rows, head.size
     for job in company:
         rows, size = rows + job.rows, size + job.size
-        seconds, less_urgent = appetite.seconds(size), job.priority < head.priority
+        seconds, less_urgent = cost.seconds(size), job.priority < head.priority
         if seconds > TASK_SECONDS or size > MAX_BYTES or (less_urgent and len(taken) >= MIXED_JOBS):
             break
-        if seconds > QUICK_SECONDS and (job.id not in mates or rows > appetite.max_rows):
+        if seconds > QUICK_SECONDS and (job.id not in mates or rows > cost.max_rows):
             break
         taken.append(job)
     return taken
 
 
-def _mates(head: Waiting, company: list[Waiting], appetite: Appetite) -> set[int]:
+def _mates(head: Waiting, company: list[Waiting], cost: BatchCost) -> set[int]:
     """The jobs that are worth the head's time to share a batch with."""
     kin = [job for job in company if job.bucket == head.bucket]
-    if appetite.cost is not None:
+    if cost.per_byte is not None:
         kin = [job for job in kin if job.priority == head.priority]
         if head.length:
-            cuts = _cut_by_length([head, *kin], appetite.max_rows)
+            cuts = _cut_by_length([head, *kin], cost.max_rows)
             kin = next(cut for cut in cuts if head in cut)
     return {job.id for job in kin}
 

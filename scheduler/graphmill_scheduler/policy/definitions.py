@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from graphmill_models import graphs, optimizers, options
+from graphmill_models import options
+from graphmill_models.api.protocol import Group, Training
 from graphmill_models.errors import InvalidGraph, InvalidInput
-from graphmill_models.graphs import Variable
+from graphmill_models.graph import graphs, optimizers
+from graphmill_models.graph.graphs import Variable
+from graphmill_models.graph.signatures import Signature
 from graphmill_models.options import GraphOptions, SessionOptions
-from graphmill_models.protocol import Group, Training
-from graphmill_models.signatures import Signature
 from graphmill_models.tensors import Digest, digest
 from graphmill_scheduler.policy import globs
 

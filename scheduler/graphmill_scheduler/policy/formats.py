@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from graphmill_models.api.protocol import Format
 from graphmill_models.options import PRECISION_DTYPES, GraphOptions
-from graphmill_models.protocol import Format
 
 
 class Use(Struct, frozen=True):

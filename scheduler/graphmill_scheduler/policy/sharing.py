@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from graphmill_models.errors import Conflict, InvalidGraph
-from graphmill_models.graphs import Variable
+from graphmill_models.graph.graphs import Variable
 from graphmill_models.options import GraphOptions
 from graphmill_models.tensors import Digest, TensorSpec
 from graphmill_scheduler.policy import globs

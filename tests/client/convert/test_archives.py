@@ -16,8 +16,9 @@ from torch.export import Dim
 from torch.testing._internal.two_tensor import TwoTensor
 
 from graphmill.convert import convert
-from graphmill_models import graphs, limits
+from graphmill_models import limits
 from graphmill_models.errors import InvalidGraph
+from graphmill_models.graph import graphs
 from tests.exported import Function
 from tests.mutations import damaged_bytes, damaged_json, seeded
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.export import Dim
 
 from graphmill.convert import convert
-from graphmill_models import graphs
 from graphmill_models.errors import InvalidGraph, InvalidInput
+from graphmill_models.graph import graphs
 from tests.exported import Built, Function, assert_matches
 
 

@@ -13,9 +13,9 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from graphmill.convert import convert
-from graphmill_models import graphs
 from graphmill_models.errors import InvalidGraph, InvalidInput
-from graphmill_models.graphs import Variable
+from graphmill_models.graph import graphs
+from graphmill_models.graph.graphs import Variable
 from tests.exported import Built, Function, assert_matches, load_variables
 
 Pair = namedtuple("Pair", "left right")

@@ -10,7 +10,7 @@ from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
 
 from graphmill.convert import convert
-from graphmill_models import graphs
+from graphmill_models.graph import graphs
 from graphmill_worker.runtime.modules import written_variables
 from tests.exported import Built, Function, assert_matches, load_variables
 

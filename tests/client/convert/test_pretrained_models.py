@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from graphmill.convert import convert
-from graphmill_models import graphs
 from graphmill_models.errors import InvalidInput
+from graphmill_models.graph import graphs
 from graphmill_worker.runtime.modules import written_variables
 from tests import pretrained
 from tests.exported import Built, assert_matches

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from graphmill_models import graphs, protocol, tensors
+from graphmill_models import tensors
+from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.broker import queue_name
 from graphmill_models.errors import NotFound
-from graphmill_models.nodes import Block, Ref
-from graphmill_models.signatures import Port, Signature, Size
-from graphmill_models.transport import Transport
+from graphmill_models.graph import graphs
+from graphmill_models.graph.nodes import Block, Ref
+from graphmill_models.graph.signatures import Port, Signature, Size
+from graphmill_models.http.transport import Transport
 from tests.cluster import Fleet
 from tests.services import wait_until
 

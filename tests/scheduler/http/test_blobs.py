@@ -3,7 +3,8 @@ import resource
 
 import pytest
 
-from graphmill_models import limits, protocol, tensors
+from graphmill_models import limits, tensors
+from graphmill_models.api import protocol
 from tests.scheduler.http.scripted import EchoWorker, User
 from tests.services import wait_until
 

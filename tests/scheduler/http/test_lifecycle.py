@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from graphmill_models import protocol
+from graphmill_models.api import protocol
 from graphmill_models.errors import NotFound
 from tests.scheduler.http.scripted import OWNER, EchoWorker, User, open_fleet
 from tests.services import Redis, wait_until

@@ -5,9 +5,9 @@ import msgspec
 import pytest
 from starlette.responses import Response
 
-from graphmill_models import limits, protocol
-from graphmill_models.api import blobs, fleet, jobs, sessions, variables
-from graphmill_models.routes import MSGPACK, Route
+from graphmill_models import limits
+from graphmill_models.api import blobs, fleet, jobs, protocol, sessions, variables
+from graphmill_models.api.routes import MSGPACK, Route
 from graphmill_models.settings import SchedulerSettings
 from graphmill_scheduler.http import server
 from graphmill_scheduler.http.endpoints import ENDPOINTS

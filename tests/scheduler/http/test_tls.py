@@ -7,7 +7,7 @@ import trustme
 
 from graphmill_models.api.sessions import LIST_SESSIONS, ListSessions
 from graphmill_models.errors import Unavailable
-from graphmill_models.transport import Transport
+from graphmill_models.http.transport import Transport
 from tests.scheduler.http.scripted import EchoWorker, User
 from tests.services import Redis, spare_port, wait_until
 

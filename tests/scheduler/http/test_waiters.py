@@ -5,19 +5,23 @@ from contextlib import asynccontextmanager, closing
 
 import pytest
 
-from graphmill_models import graphs, tensors
+from graphmill_models import tensors
 from graphmill_models.api.jobs import Feed, Item, Submit
 from graphmill_models.api.sessions import AddGraph, OpenSession
 from graphmill_models.errors import Conflict, NotFound
+from graphmill_models.graph import graphs
 from graphmill_models.ids import job_number
 from graphmill_models.tensors import Tensor
-from graphmill_scheduler import waiters as waiters_module
-from graphmill_scheduler.commits import Commits
-from graphmill_scheduler.notices import Notices
-from graphmill_scheduler.store import blobs, cancellations, jobs, sessions, submissions, tenants
-from graphmill_scheduler.store import graphs as stored_graphs
-from graphmill_scheduler.store.database import Database
-from graphmill_scheduler.waiters import Waiters
+from graphmill_scheduler.commands import graphs as stored_graphs
+from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.jobs import cancellations, submissions
+from graphmill_scheduler.pipeline import waiters as waiters_module
+from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.pipeline.notices import Notices
+from graphmill_scheduler.pipeline.waiters import Waiters
+from graphmill_scheduler.queries import jobs
+from graphmill_scheduler.sessions import sessions
+from graphmill_scheduler.tenants import blobs, tenants
 from tests.scheduler.http.scripted import echo_graph
 
 FOREVER = 3600

@@ -6,7 +6,7 @@ from graphmill_models.api.jobs import Result
 from graphmill_models.errors import Failure
 from graphmill_models.ids import job_id
 from graphmill_models.jobs import Status, Timings
-from graphmill_scheduler.store.effects import Ended
+from graphmill_scheduler.db.effects import Ended
 
 SUBMITTED_AT = 1_800_000_000.0
 

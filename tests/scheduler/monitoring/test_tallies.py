@@ -4,10 +4,10 @@ import random
 import numpy as np
 import pytest
 
+from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.monitoring import history, journal
 from graphmill_scheduler.monitoring.histograms import Histogram
 from graphmill_scheduler.monitoring.tallies import Tallies
-from graphmill_scheduler.store.effects import Effects
 from tests.scheduler.monitoring.endings import ended
 
 

@@ -5,8 +5,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
+from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.monitoring import traces
-from graphmill_scheduler.store.effects import Effects
 from tests.scheduler.http.scripted import EchoWorker, User, open_fleet
 from tests.scheduler.monitoring.endings import ended
 from tests.services import PATIENCE

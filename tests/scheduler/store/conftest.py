@@ -1,6 +1,6 @@
 import pytest
 
-from graphmill_scheduler.store.database import Database
+from graphmill_scheduler.db.database import Database
 from tests.scheduler.store.stage import Stage
 
 

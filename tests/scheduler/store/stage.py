@@ -3,32 +3,24 @@
 import itertools
 import struct
 
-from graphmill_models import graphs as graph_format
-from graphmill_models import protocol
+from graphmill_models.api import protocol
 from graphmill_models.api.jobs import Item, Submit, SubmitBuild
+from graphmill_models.api.protocol import Farewell, Heartbeat, Outcome, Registration, Report, Save
 from graphmill_models.api.sessions import AddGraph, OpenSession
 from graphmill_models.api.variables import SubmitCommand
-from graphmill_models.graphs import Graph, Variable
-from graphmill_models.nodes import Block, Node, Ref
+from graphmill_models.graph import graphs as graph_format
+from graphmill_models.graph.graphs import Graph, Variable
+from graphmill_models.graph.nodes import Block, Node, Ref
+from graphmill_models.graph.signatures import Port, Signature, Size
 from graphmill_models.options import GraphOptions, JobOptions, SessionOptions
-from graphmill_models.protocol import Farewell, Heartbeat, Outcome, Registration, Report, Save
-from graphmill_models.signatures import Port, Signature, Size
 from graphmill_models.tensors import Tensor, digest
-from graphmill_scheduler.store import (
-    blobs,
-    checkpoints,
-    commands,
-    graphs,
-    jobs,
-    reports,
-    results,
-    sessions,
-    submissions,
-    sweeps,
-    tasks,
-    variables,
-    workers,
-)
+from graphmill_scheduler.commands import commands, graphs
+from graphmill_scheduler.fleet import reports, tasks, workers
+from graphmill_scheduler.jobs import results, submissions
+from graphmill_scheduler.pipeline import sweeps
+from graphmill_scheduler.queries import jobs
+from graphmill_scheduler.sessions import checkpoints, sessions, variables
+from graphmill_scheduler.tenants import blobs
 
 SIGNATURE = Signature(
     [Port("x", "float32", ("rows",))],

@@ -4,15 +4,10 @@ import pytest
 
 from graphmill_models.api.jobs import Item, OpenGroup, Selection, Submit
 from graphmill_models.options import JobOptions
-from graphmill_scheduler.store import (
-    cancellations,
-    dispatch,
-    groups,
-    sessions,
-    submissions,
-    sweeps,
-)
-from graphmill_scheduler.store.transactions import Transaction
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import cancellations, groups, submissions
+from graphmill_scheduler.pipeline import dispatch, sweeps
+from graphmill_scheduler.sessions import sessions
 from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
 
 

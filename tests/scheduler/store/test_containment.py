@@ -5,20 +5,15 @@ from contextlib import nullcontext
 import pytest
 
 from graphmill_models.api.jobs import Item, Submit, SubmitOp
+from graphmill_models.api.protocol import Outcome, Report
 from graphmill_models.api.variables import Checkpoint
 from graphmill_models.errors import Failure, InvalidInput
 from graphmill_models.jobs import Call
-from graphmill_models.protocol import Outcome, Report
 from graphmill_models.tensors import Output
-from graphmill_scheduler.store import (
-    checkpoints,
-    leases,
-    reports,
-    sessions,
-    submissions,
-    turns,
-    workers,
-)
+from graphmill_scheduler.fleet import leases, reports, workers
+from graphmill_scheduler.jobs import submissions
+from graphmill_scheduler.pipeline import turns
+from graphmill_scheduler.sessions import checkpoints, sessions
 from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
 
 

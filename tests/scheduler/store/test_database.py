@@ -7,9 +7,9 @@ from alembic.runtime.migration import MigrationContext
 from graphmill_models.api.jobs import Feed
 from graphmill_models.errors import Conflict
 from graphmill_models.sql.tables import metadata
-from graphmill_scheduler.store import jobs
-from graphmill_scheduler.store.database import Database
-from graphmill_scheduler.store.transactions import Transaction, _translate
+from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.db.transactions import Transaction, _translate
+from graphmill_scheduler.queries import jobs
 from tests.scheduler.store.stage import TRAINING, Stage
 
 

@@ -8,16 +8,11 @@ from graphmill_models.api.variables import Checkpoint
 from graphmill_models.errors import Conflict, InvalidInput, NotFound, Overloaded
 from graphmill_models.sql.tables import metadata
 from graphmill_models.tensors import Output, Tensor
-from graphmill_scheduler.store import (
-    blobs,
-    cancellations,
-    groups,
-    jobs,
-    sessions,
-    submissions,
-    sweeps,
-    tenants,
-)
+from graphmill_scheduler.jobs import cancellations, groups, submissions
+from graphmill_scheduler.pipeline import sweeps
+from graphmill_scheduler.queries import jobs
+from graphmill_scheduler.sessions import sessions
+from graphmill_scheduler.tenants import blobs, tenants
 from tests.scheduler.store.stage import TRAINING, Stage, floats
 
 DAY = 24 * 3600

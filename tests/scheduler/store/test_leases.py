@@ -5,9 +5,13 @@ import pytest
 from graphmill_models import limits
 from graphmill_models.api.fleet import SetTenant
 from graphmill_models.api.jobs import Item, Submit
+from graphmill_models.api.protocol import Context, ContextKey, Registration
 from graphmill_models.errors import Conflict, NotFound
-from graphmill_models.protocol import Context, ContextKey, Registration
-from graphmill_scheduler.store import graphs, sessions, submissions, tenants, workers
+from graphmill_scheduler.commands import graphs
+from graphmill_scheduler.fleet import workers
+from graphmill_scheduler.jobs import submissions
+from graphmill_scheduler.sessions import sessions
+from graphmill_scheduler.tenants import tenants
 from tests.scheduler.store.stage import GRACE, TRAINING, Stage, floats, ids_of
 
 

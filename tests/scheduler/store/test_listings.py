@@ -4,7 +4,9 @@ import pytest
 
 from graphmill_models.api.jobs import Item, ListJobs, Submit
 from graphmill_models.jobs import Status
-from graphmill_scheduler.store import cancellations, jobs, results, sessions, submissions
+from graphmill_scheduler.jobs import cancellations, results, submissions
+from graphmill_scheduler.queries import jobs
+from graphmill_scheduler.sessions import sessions
 from tests.scheduler.store.stage import floats
 
 

@@ -2,11 +2,13 @@
 
 import pytest
 
+from graphmill_models.api.protocol import Outcome, Report
 from graphmill_models.api.variables import Assign, Close, Get
 from graphmill_models.errors import Conflict, Failure, InvalidInput, NotFound
-from graphmill_models.protocol import Outcome, Report
 from graphmill_models.tensors import Output
-from graphmill_scheduler.store import cancellations, graphs, sessions
+from graphmill_scheduler.commands import graphs
+from graphmill_scheduler.jobs import cancellations
+from graphmill_scheduler.sessions import sessions
 from tests.scheduler.store.stage import TRAINING, floats, ids_of
 
 

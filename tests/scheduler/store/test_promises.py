@@ -15,12 +15,14 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
+from graphmill_models.api.protocol import Outcome, Report, Save
 from graphmill_models.api.variables import Assign, Checkpoint, Get, Restore
 from graphmill_models.errors import Failure, NotFound, Unavailable
-from graphmill_models.protocol import Outcome, Report, Save
 from graphmill_models.tensors import Output, digest
-from graphmill_scheduler.store import cancellations, checkpoints, reports, sessions, tasks, workers
-from graphmill_scheduler.store.database import Database
+from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.fleet import reports, tasks, workers
+from graphmill_scheduler.jobs import cancellations
+from graphmill_scheduler.sessions import checkpoints, sessions
 from tests.mutations import seeded
 from tests.scheduler.store.stage import GRACE, TRAINING, Stage, floats
 
@@ -56,7 +58,7 @@ class Fleet(RuleBasedStateMachine):
             return first
         if fault == "rolled back":
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("graphmill_scheduler.store.dispatch.dispatch", _outage)
+                patch.setattr("graphmill_scheduler.pipeline.dispatch.dispatch", _outage)
                 with pytest.raises(Unavailable):
                     call()
         return call()

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec.inspect
 
+from graphmill_models.api.protocol import Context, Logged, Outcome, Registration, Work
 from graphmill_models.jobs import Dump
 from graphmill_models.options import SessionOptions
-from graphmill_models.protocol import Context, Logged, Outcome, Registration, Work
+from graphmill_scheduler.commands.commands import Queued
 from graphmill_scheduler.policy.definitions import Definition
 from graphmill_scheduler.policy.placement import Demand
-from graphmill_scheduler.store.commands import Queued
-from graphmill_scheduler.store.manifests import Manifest
+from graphmill_scheduler.sessions.manifests import Manifest
 
 RELEASED = Path(__file__).with_name("stored_formats.json")
 STORED = (

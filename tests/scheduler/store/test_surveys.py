@@ -3,9 +3,11 @@ import math
 import pytest
 
 from graphmill_models.api.jobs import Item, Submit
-from graphmill_models.protocol import Context, ContextKey, Outcome, Report
+from graphmill_models.api.protocol import Context, ContextKey, Outcome, Report
 from graphmill_models.tensors import Tensor
-from graphmill_scheduler.store import curves, events, sessions, submissions, surveys
+from graphmill_scheduler.jobs import submissions
+from graphmill_scheduler.queries import curves, surveys
+from graphmill_scheduler.sessions import events, sessions
 from tests.scheduler.store.stage import Stage, floats
 
 

@@ -1,7 +1,7 @@
 """A fleet in which only some workers have room for a session."""
 
 from graphmill_models.api.variables import Checkpoint
-from graphmill_scheduler.store import cancellations
+from graphmill_scheduler.jobs import cancellations
 from tests.scheduler.store.stage import TRAINING
 
 

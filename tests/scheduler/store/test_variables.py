@@ -2,11 +2,13 @@
 
 import pytest
 
+from graphmill_models.api.protocol import Report, Save
 from graphmill_models.api.variables import Checkpoint, Fork, Get, Load, Restore
 from graphmill_models.errors import Conflict, InvalidGraph
-from graphmill_models.protocol import Report, Save
-from graphmill_scheduler.store import checkpoints, graphs, tasks
-from graphmill_scheduler.store.database import Database
+from graphmill_scheduler.commands import graphs
+from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.fleet import tasks
+from graphmill_scheduler.sessions import checkpoints
 from tests.scheduler.store.stage import TRAINING
 
 CONV = {"conv": 1.0, "bias": 2.0}

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from graphmill_models.expressions import Expression, call
+from graphmill_models.graph.expressions import Expression, call
 
 _BINARY = {
     "Add": "+",

@@ -8,8 +8,8 @@ import msgspec
 import torch
 from msgspec import Struct
 
-from graphmill_models.expressions import Expression, evaluate
-from graphmill_models.graphs import Graph
+from graphmill_models.graph.expressions import Expression, evaluate
+from graphmill_models.graph.graphs import Graph
 from graphmill_models.tensors import Shape, digest
 from graphmill_worker.runtime.devices import Device, Outputs
 

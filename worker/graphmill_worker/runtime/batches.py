@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from graphmill_models.signatures import Port
+from graphmill_models.graph.signatures import Port
 from graphmill_models.tensors import ITEM_BYTES, Shape, Tensor, Tensors, TensorSpec
 from graphmill_worker.runtime import hosts
 from graphmill_worker.runtime.devices import Device

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from graphmill_models import graphs
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.graphs import Graph
+from graphmill_models.graph import graphs
+from graphmill_models.graph.graphs import Graph
+from graphmill_models.graph.signatures import UNKNOWN_SIZE
 from graphmill_models.options import GraphOptions
-from graphmill_models.signatures import UNKNOWN_SIZE
 from graphmill_models.tensors import Shape, TensorSpec
 from graphmill_worker.runtime.batches import Batch, row_count, rows_of
 from graphmill_worker.runtime.modules import build_module, release_module

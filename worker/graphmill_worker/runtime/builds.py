@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from graphmill_models import graphs, optimizers
+from graphmill_models.api.protocol import Format, Revision
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.graphs import Graph, Variable
+from graphmill_models.graph import graphs, optimizers
+from graphmill_models.graph.graphs import Graph, Variable
 from graphmill_models.options import PRECISION_DTYPES, Layout
-from graphmill_models.protocol import Format, Revision
 from graphmill_models.tensors import Tensors, TensorSpec, byte_size
 from graphmill_worker.runtime.batching import Batching
 from graphmill_worker.runtime.compiler import Compiler

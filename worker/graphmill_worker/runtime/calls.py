@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from graphmill_models import operators
+from graphmill_models.api.protocol import ContextKey, Outcome
 from graphmill_models.errors import InvalidInput
-from graphmill_models.protocol import ContextKey, Outcome
+from graphmill_models.graph import operators
 from graphmill_worker.runtime.batches import input_bytes
 from graphmill_worker.runtime.inspections import Inspection
 from graphmill_worker.runtime.overloads import qualified

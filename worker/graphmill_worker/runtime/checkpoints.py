@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from graphmill_models.protocol import Save
+from graphmill_models.api.protocol import Save
 from graphmill_models.tensors import Tensors
 from graphmill_worker.runtime.devices import Device
 from graphmill_worker.runtime.sessions import Session

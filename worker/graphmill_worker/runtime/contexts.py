@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from graphmill_models.protocol import Context, ContextKey
+from graphmill_models.api.protocol import Context, ContextKey
 
 log = logging.getLogger(__name__)
 

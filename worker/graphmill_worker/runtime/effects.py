@@ -6,10 +6,10 @@ tell a view from a copy, as with `reshape` or `to`, it assumes the view.
 
 from dataclasses import dataclass, field
 
-from graphmill_models import operators
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.graphs import Graph
-from graphmill_models.nodes import Argument, Block, Node, control_flow, references
+from graphmill_models.graph import operators
+from graphmill_models.graph.graphs import Graph
+from graphmill_models.graph.nodes import Argument, Block, Node, control_flow, references
 from graphmill_worker.runtime.schemas import resolve_operator
 
 Storages = frozenset[str | int]

@@ -12,8 +12,8 @@ from operator import attrgetter
 
 import torch
 
+from graphmill_models.api.protocol import Context, ContextKey, Outcome, Report, Task
 from graphmill_models.errors import Failure, InvalidInput, JobFailed
-from graphmill_models.protocol import Context, ContextKey, Outcome, Report, Task
 from graphmill_models.tensors import Output
 from graphmill_worker.runtime import checkpoints, loading, plugins
 from graphmill_worker.runtime.builds import Build

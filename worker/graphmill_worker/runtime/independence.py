@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from graphmill_models.signatures import Signature
+from graphmill_models.graph.signatures import Signature
 from graphmill_worker.runtime import rounding
 from graphmill_worker.runtime.batches import Batch, on_device, part, row_count, rows_of
 from graphmill_worker.runtime.batching import Batching

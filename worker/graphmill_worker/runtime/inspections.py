@@ -10,8 +10,8 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
-from graphmill_models import operators
 from graphmill_models.errors import JobFailed
+from graphmill_models.graph import operators
 from graphmill_models.jobs import Dump, NodeTime
 from graphmill_worker.runtime.devices import Device, Outputs
 from graphmill_worker.runtime.dumps import Dumper, Parts, Site

@@ -2,11 +2,11 @@
 
 import time
 
-from graphmill_models import graphs
+from graphmill_models.api.protocol import Logged, State
 from graphmill_models.errors import Error, Unavailable
+from graphmill_models.graph import validation
 from graphmill_models.ids import job_id
 from graphmill_models.limits import size_text
-from graphmill_models.protocol import Logged, State
 from graphmill_worker.runtime import plugins
 from graphmill_worker.runtime.builds import Build
 from graphmill_worker.runtime.devices import DevicePoisoned
@@ -82,7 +82,7 @@ def _build(turn: Turn, number: int) -> Build:
     runtime, session = turn.runtime, turn.session
     revision = runtime.source.revision(number)
     data = runtime.source.read(session.tenant, revision.graph)
-    graph = graphs.parse(bytes(data), plugins.operators())
+    graph = validation.parse(bytes(data), plugins.operators())
     build = Build(
         session.tenant, revision, graph, session.resident, runtime.device, runtime.compiler
     )

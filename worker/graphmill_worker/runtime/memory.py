@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
+from graphmill_models.api.protocol import ContextKey, Task
 from graphmill_models.errors import JobFailed
 from graphmill_models.limits import MIB, size_text
-from graphmill_models.protocol import ContextKey, Task
 from graphmill_worker.runtime import checkpoints
 from graphmill_worker.runtime.contexts import Registry
 from graphmill_worker.runtime.devices import Device

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphmill_models import nodes, operators
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.graphs import Graph
-from graphmill_models.nodes import Argument, Block, Node
+from graphmill_models.graph import nodes, operators
+from graphmill_models.graph.graphs import Graph
+from graphmill_models.graph.nodes import Argument, Block, Node
 from graphmill_worker.runtime import hazards
 from graphmill_worker.runtime.effects import find_effects
 from graphmill_worker.runtime.schemas import bind, resolve_arithmetic, resolve_operator

@@ -11,8 +11,8 @@ import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from graphmill_models import operators
 from graphmill_models.errors import JobFailed
+from graphmill_models.graph import operators
 from graphmill_models.jobs import Call
 from graphmill_models.limits import size_text
 from graphmill_models.tensors import ITEM_BYTES

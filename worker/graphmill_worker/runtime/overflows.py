@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graphmill_models import operators
+from graphmill_models.graph import operators
 from graphmill_worker.runtime.rounding import finite, is_inexact, widened
 
 _MIXING = operators.CONVOLUTIONS | {

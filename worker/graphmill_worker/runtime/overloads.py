@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from graphmill_models import operators
 from graphmill_models.errors import InvalidGraph, InvalidInput
+from graphmill_models.graph import operators
 from graphmill_models.tensors import ITEM_BYTES
 from graphmill_worker.runtime import plugins
 from graphmill_worker.runtime.hosts import spec_of

@@ -8,8 +8,8 @@ import logging
 from functools import cache
 from importlib.metadata import entry_points
 
-from graphmill_models import operators as names
 from graphmill_models.errors import Conflict, InvalidInput
+from graphmill_models.graph import operators as names
 from graphmill_worker.runtime.schemas import resolve_operator
 from graphmill_worker.runtime.tiling import TILERS, Tiler
 

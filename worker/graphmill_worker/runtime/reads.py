@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import JobFailed
-from graphmill_models.protocol import Outcome
 from graphmill_models.tensors import Tensors
 from graphmill_worker.runtime.batches import Batch, input_bytes, on_device, part
 from graphmill_worker.runtime.builds import Build

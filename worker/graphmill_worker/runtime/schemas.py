@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from graphmill_models import operators
 from graphmill_models.errors import InvalidGraph
+from graphmill_models.graph import operators
 
 _PYTHON_MODULES = {"builtins": builtins, "math": math, "operator": operator, "torch": torch}
 

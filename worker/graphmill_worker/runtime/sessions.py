@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from graphmill_models.protocol import ContextKey, Format, State, Task
+from graphmill_models.api.protocol import ContextKey, Format, State, Task
 from graphmill_models.tensors import Tensors
 from graphmill_worker.runtime.builds import Build
 from graphmill_worker.runtime.chains import KeptOutputs

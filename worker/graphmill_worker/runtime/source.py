@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Protocol
 
+from graphmill_models.api.protocol import Revision, Save, State, Task
 from graphmill_models.errors import Error
-from graphmill_models.protocol import Revision, Save, State, Task
 from graphmill_models.tensors import Digest
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import Error
-from graphmill_models.protocol import Outcome
 from graphmill_models.tensors import Tensors
 from graphmill_worker.runtime.batches import input_bytes, on_device
 from graphmill_worker.runtime.builds import Build

@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 from torch import fx
 
-from graphmill_models import graphs, operators
-from graphmill_models.graphs import Graph
+from graphmill_models.graph import graphs, operators
+from graphmill_models.graph.graphs import Graph
 from graphmill_models.tensors import Shape, TensorSpec
 from graphmill_worker.runtime import hazards
 from graphmill_worker.runtime.artefacts import Artefact, Form, Recipe, formats_of

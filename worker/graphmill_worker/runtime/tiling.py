@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from graphmill_models import operators
+from graphmill_models.graph import operators
 
 Region = tuple[slice, ...]
 

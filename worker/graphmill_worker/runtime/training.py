@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from graphmill_models import optimizers
+from graphmill_models.api.protocol import Revision, Training
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.protocol import Revision, Training
+from graphmill_models.graph import optimizers
 from graphmill_worker.runtime.devices import Device
 
 _HOST_STATE = ("step", "mu_product")

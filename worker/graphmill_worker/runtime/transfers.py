@@ -6,8 +6,8 @@ import torch
 from msgspec import Struct
 
 from graphmill_models import limits
+from graphmill_models.api.protocol import Outcome, Report, Work
 from graphmill_models.errors import Error, Failure, InvalidInput, Unavailable
-from graphmill_models.protocol import Outcome, Report, Work
 from graphmill_models.tensors import Digest, Output, Tensor, Tensors
 from graphmill_worker.runtime import hosts
 from graphmill_worker.runtime.devices import Device

@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol
 import torch
 
 from graphmill_models import limits
+from graphmill_models.api.protocol import Outcome, Report, Task, Work
 from graphmill_models.errors import Error, Failure
 from graphmill_models.jobs import Timings
-from graphmill_models.protocol import Outcome, Report, Task, Work
 from graphmill_worker.runtime.batches import input_bytes
 from graphmill_worker.runtime.builds import Build
 from graphmill_worker.runtime.compiler import Compiler

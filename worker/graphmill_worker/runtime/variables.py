@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from graphmill_models.protocol import Format
+from graphmill_models.api.protocol import Format
 from graphmill_models.tensors import Tensor, Tensors, byte_size
 from graphmill_worker.runtime.devices import Device
 from graphmill_worker.runtime.source import Source

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from graphmill_models.protocol import Format
+from graphmill_models.api.protocol import Format
 from graphmill_models.tensors import Tensor
 
 

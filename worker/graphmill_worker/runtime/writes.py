@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graphmill_models.protocol import Logged
+from graphmill_models.api.protocol import Logged
 from graphmill_worker.runtime import loading
 from graphmill_worker.runtime.builds import Build
 from graphmill_worker.runtime.steps import Torn, cause_of, step

@@ -12,7 +12,7 @@ from graphmill_models.tensors import Digest
 from graphmill_scheduler.http import messages
 from graphmill_scheduler.http.exchanges import Exchange, Malformed, too_large
 from graphmill_scheduler.http.routing import Endpoints
-from graphmill_scheduler.store import blobs
+from graphmill_scheduler.tenants import blobs
 
 endpoints = Endpoints("blobs")
 

@@ -3,9 +3,10 @@
 from graphmill_models.api import fleet as api
 from graphmill_models.api.basics import Empty
 from graphmill_models.errors import Conflict
+from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
-from graphmill_scheduler.store import tenants, workers
+from graphmill_scheduler.tenants import tenants
 
 endpoints = Endpoints("fleet")
 

@@ -3,14 +3,14 @@
 import asyncio
 from importlib.metadata import version
 
-from graphmill_models import protocol
+from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.health import HEALTH, Check, Health
 from graphmill_models.errors import Unavailable
 from graphmill_scheduler import checkup
+from graphmill_scheduler.db import health
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
-from graphmill_scheduler.store import health
 
 endpoints = Endpoints("fleet")
 

@@ -7,7 +7,7 @@ from graphmill_models.api.basics import Empty
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
 from graphmill_scheduler.monitoring.metrics import CONTENT_TYPE
-from graphmill_scheduler.store import curves, surveys
+from graphmill_scheduler.queries import curves, surveys
 
 endpoints = Endpoints("monitoring")
 

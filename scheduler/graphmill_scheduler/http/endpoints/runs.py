@@ -5,17 +5,18 @@ from msgspec import Struct, field
 from graphmill_models import limits
 from graphmill_models.api.basics import Request, Wait
 from graphmill_models.api.jobs import JOB, Item, Result, Submit
+from graphmill_models.api.routes import Route
 from graphmill_models.api.sessions import GRAPH
 from graphmill_models.errors import Failure, Unavailable
 from graphmill_models.ids import Text, job_number
 from graphmill_models.jobs import Status
 from graphmill_models.options import JobOptions
-from graphmill_models.routes import Route
 from graphmill_models.tensors import Output, Tensor, Tensors
 from graphmill_scheduler.http.endpoints.jobs import accepted
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
-from graphmill_scheduler.store import jobs, submissions
+from graphmill_scheduler.jobs import submissions
+from graphmill_scheduler.queries import jobs
 
 endpoints = Endpoints("runs")
 

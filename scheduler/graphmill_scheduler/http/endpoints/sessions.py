@@ -2,15 +2,17 @@
 
 import asyncio
 
-from graphmill_models import graphs as graph_format
 from graphmill_models import limits
 from graphmill_models.api import sessions as api
 from graphmill_models.api.basics import Empty
 from graphmill_models.errors import InvalidInput, NotFound
+from graphmill_models.graph import validation
 from graphmill_models.jobs import Dump
+from graphmill_scheduler.commands import graphs
+from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
-from graphmill_scheduler.store import graphs, sessions, workers
+from graphmill_scheduler.sessions import sessions
 
 endpoints = Endpoints("sessions")
 
@@ -82,7 +84,7 @@ async def add_graph(call: Exchange, request: api.AddGraph) -> api.GraphInfo:
         data = await call.services.blobs.load(call.tenant, request.graph, limits.GRAPH_BYTES)
     except NotFound as error:
         raise InvalidInput(str(error)) from None
-    graph = await asyncio.to_thread(graph_format.parse, data, await call.read(workers.operators))
+    graph = await asyncio.to_thread(validation.parse, data, await call.read(workers.operators))
     return await call.write(graphs.add, call.tenant, session, name, request, graph)
 
 

@@ -3,10 +3,11 @@
 from graphmill_models.api import variables as api
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.jobs import Accepted
+from graphmill_scheduler.commands import commands
 from graphmill_scheduler.http.endpoints.jobs import accepted
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
-from graphmill_scheduler.store import checkpoints, commands, events, variables
+from graphmill_scheduler.sessions import checkpoints, events, variables
 
 endpoints = Endpoints("variables")
 

@@ -3,12 +3,14 @@
 import logging
 from contextlib import suppress
 
-from graphmill_models import protocol
+from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.errors import InvalidInput, NotFound
+from graphmill_scheduler.fleet import reports, tasks, workers
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
-from graphmill_scheduler.store import builds, checkpoints, definitions, reports, tasks, workers
+from graphmill_scheduler.sessions import checkpoints, definitions
+from graphmill_scheduler.tenants import builds
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,11 @@ from graphmill_models import limits
 from graphmill_models.api.jobs import Item, Result, Submit
 from graphmill_models.api.sessions import GraphInfo, ListSessions
 from graphmill_models.errors import Error, InvalidInput, NotFound, Unavailable
+from graphmill_models.graph.signatures import Port
 from graphmill_models.ids import check_name, job_number
-from graphmill_models.signatures import Port
 from graphmill_models.tensors import Output, Tensor, Tensors
+from graphmill_scheduler.commands import graphs
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.http.conversions import convert
 from graphmill_scheduler.http.endpoints.probes import check_ready
 from graphmill_scheduler.http.exchanges import Exchange
@@ -24,8 +26,8 @@ from graphmill_scheduler.http.inference.messages import DATATYPES, VERSION, Infe
 from graphmill_scheduler.http.inference.statistics import Model
 from graphmill_scheduler.http.messages import respond
 from graphmill_scheduler.http.routing import Endpoints
-from graphmill_scheduler.store import cancellations, graphs, sessions, submissions
-from graphmill_scheduler.store.transactions import Transaction
+from graphmill_scheduler.jobs import cancellations, submissions
+from graphmill_scheduler.sessions import sessions
 
 endpoints = Endpoints("inference")
 

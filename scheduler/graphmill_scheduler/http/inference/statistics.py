@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from graphmill_models.api.jobs import JobInfo
 from graphmill_models.errors import NotFound, Unavailable
-from graphmill_scheduler.commits import Commits
-from graphmill_scheduler.store import jobs
-from graphmill_scheduler.store.transactions import Transaction
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.queries import jobs
 
 Model = tuple[str, str, str]
 """A tenant, a session and a graph."""

@@ -1,0 +1,262 @@
+"""The messages and routes between the scheduler and its workers.
+
+A task reaches a worker as the Celery task `graphmill.build` or `graphmill.run`, with the
+arguments `(task id, the Task in MessagePack and base64)`. The second is None for a task too
+large for the broker, which the worker fetches. `graphmill.nudge` asks for a heartbeat now.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from graphmill_models.api.basics import Empty
+from graphmill_models.api.fleet import WORKER, WorkerState
+from graphmill_models.api.routes import Route
+from graphmill_models.errors import Failure
+from graphmill_models.ids import Name
+from graphmill_models.jobs import Call, Dump, NodeTime, Timings
+from graphmill_models.options import GraphOptions, Layout
+from graphmill_models.tensors import Digest, Tensors, TensorSpec
+
+VERSION = 1
+"""Raised whenever a worker of the version before could no longer serve this scheduler."""
+
+BUILD_TASK, RUN_TASK, NUDGE_TASK = "graphmill.build", "graphmill.run", "graphmill.nudge"
+
+
+class Group(Struct, frozen=True):
+    """One of an optimiser's parameter groups."""
+
+    variables: list[str]
+    """By the graph's own names, in its order."""
+    arguments: dict[str, Any]
+    """What it sets apart from the optimiser's."""
+
+
+class Training(Struct, frozen=True):
+    trainer: str
+    """The name under which a checkpoint keeps this optimiser's state."""
+    optimizer: str
+    arguments: dict[str, Any]
+    groups: list[Group]
+    loss: str
+    clip_norm: float | None
+    accumulate: int
+
+
+class Revision(Struct, frozen=True):
+    """A graph as it was added, with its options resolved. It never changes."""
+
+    id: int
+    name: str
+    graph: Digest
+    bindings: dict[str, str]
+    """From each of the graph's variables, constants included, to the session's name for it."""
+    options: GraphOptions
+    training: Training | None
+
+
+class Work(Struct, omit_defaults=True, gc=False):
+    """A job, as much of it as was pinned when it was accepted."""
+
+    id: int
+    inputs: Tensors = {}
+    seed: int | None = None
+    """Without one, a job that draws random numbers is seeded with its id."""
+    lr: float | None = None
+    time_limit: float | None = None
+    stream: str | None = None
+    profile: bool = False
+    dump: Dump | None = None
+    call: Call | None = None
+    """What a single op does."""
+    specs: dict[str, TensorSpec] | None = None
+    """The shapes that a build was asked to prepare for."""
+    chained: bool = False
+    """Other jobs wait for its outputs, which are worth keeping on the device."""
+
+
+class Task(Struct, omit_defaults=True):
+    """A lease on jobs of one kind and one graph, which the worker forms into batches.
+
+    A `checkpoint` task has no jobs. It takes no slot, so it may arrive beside a later writer's.
+    """
+
+    id: int
+    kind: Literal["build", "run", "op", "checkpoint"]
+    tenant: str
+    session: int
+    session_name: str
+    follows: int
+    """The id of the last write that took effect, or 0. It names the variables' values."""
+    manifest: int
+    """Changes when variables are added, assigned or checkpointed."""
+    formats: int
+    """Rises with every change of a variable's format."""
+    revision: int | None = None
+    writes: bool = False
+    """Its jobs run one by one, in order, and each that succeeds is the next write."""
+    jobs: list[Work] = []
+
+
+class Format(Struct, frozen=True):
+    layout: Layout
+    dtype: str
+
+
+class Logged(Struct):
+    """A write that no checkpoint covers yet."""
+
+    revision: int
+    work: Work
+    fingerprint: str
+
+
+class State(Struct):
+    """A session's durable state: saved values up to the write `covers`, and the log from there."""
+
+    manifest: int
+    covers: int
+    follows: int
+    variables: Tensors
+    """Each is a blob."""
+    trainers: dict[str, Tensors]
+    formats: int
+    changed_formats: dict[str, Format]
+    """Any other variable is contiguous, in its own dtype."""
+    written: list[str]
+    """The variables that some graph of the session is known to write."""
+    log: list[Logged]
+
+
+class ReadState(Struct, omit_defaults=True):
+    log: bool = False
+
+
+class Outcome(Struct, omit_defaults=True, gc=False):
+    id: int
+    status: Literal["succeeded", "failed", "cancelled", "suspect"]
+    """A suspect job is queued again, to run alone. So is, with no suspicion, one left out."""
+    outputs: Tensors = {}
+    error: Failure | None = None
+    batch_size: int = 1
+    timings: Timings | None = None
+    fingerprint: str = ""
+    """A writer's hash of its outputs, which a replay is compared with."""
+    dump: Tensors | None = None
+    profile: list[NodeTime] | None = None
+
+
+class Report(Struct, omit_defaults=True):
+    outcomes: list[Outcome] = []
+    seconds: float = 0.0
+    """The device time that the jobs took, without loading and building."""
+    loading: float = 0.0
+    written: list[str] | None = None
+    """From a build that succeeded: the session's variables that the graph writes."""
+    notice: str | None = None
+    drift: str | None = None
+    replay_error: str | None = None
+    """The session's state could not be loaded or replayed, so no job ran."""
+    damaged: list[Digest] = []
+    """Blobs that were missing, or did not have their hash."""
+
+
+class Save(Struct):
+    """What has changed since the last accepted checkpoint, as uploaded blobs."""
+
+    session: int
+    covers: int
+    variables: Tensors
+    trainers: dict[str, Tensors]
+
+
+class Verdict(Struct):
+    accepted: bool
+    """After a writer's report is refused, the worker must drop the session's state."""
+
+
+class Registration(Struct):
+    protocol: int
+    release: str
+    host: str
+    pid: int
+    device: str
+    """`cpu`, or `cuda:N` as the box counts its GPUs."""
+    arch: str
+    torch: str
+    memory_bytes: int
+    operators: list[str] = []
+    """Custom operators that its plug-ins allow, as `library.name`."""
+
+
+class Welcome(Struct):
+    broker: str
+    prefix: str
+    """Keeps this fleet's keys apart from others' on a shared broker."""
+    heartbeat_seconds: float
+    lease_seconds: float
+
+
+class ContextKey(Struct, frozen=True):
+    """A graph's revision, a stream, or with neither the session itself and all that is in it."""
+
+    session: int
+    revision: int | None = None
+    stream: str | None = None
+
+
+class Context(Struct, frozen=True):
+    key: ContextKey
+    tenant: str
+    session: str
+    graph: str | None
+    bytes: int
+
+
+class Heartbeat(Struct):
+    tasks: list[int]
+    """Every task in hand, from its arrival until its report is answered."""
+    contexts: list[Context]
+    counters: dict[str, int] = {}
+    leaving: bool = False
+    """Asks to be drained."""
+
+
+class Orders(Struct):
+    state: WorkerState
+    cancel: list[int] = []
+    """Jobs in its tasks that nobody wants any more."""
+    release: list[ContextKey] = []
+    """Contexts to destroy."""
+    evict: list[int] = []
+    """Sessions to checkpoint, if they have unsaved writes, and then destroy."""
+
+
+class Farewell(Struct):
+    crashed: bool
+    reason: str
+
+
+class Compiled(Struct):
+    """A compiled build, in a blob of that tenant's."""
+
+    tenant: Name
+    blob: Digest | None = None
+
+
+_TASK = WORKER + "/tasks/{task}"
+_BUILD = "/v1/builds/{key}"
+
+# A worker's id names one incarnation. Once that has expired, or a task's lease is lost, these
+# routes say `NotFound`; the two that give a verdict refuse instead.
+REGISTER = Route("PUT", WORKER, Registration, Welcome, "Join the fleet", "worker")
+HEARTBEAT = Route("POST", WORKER + "/heartbeat", Heartbeat, Orders, "Renew the leases", "worker")
+FAREWELL = Route("POST", WORKER + "/farewell", Farewell, Empty, "Report a worker's end", "worker")
+GET_TASK = Route("GET", _TASK, Empty, Task, "Fetch a large task", "worker")
+GET_STATE = Route("GET", _TASK + "/state", ReadState, State, "Fetch its session's state", "worker")
+REPORT = Route("POST", _TASK + "/report", Report, Verdict, "Report a task's outcomes", "worker")
+SAVE = Route("POST", WORKER + "/saves", Save, Verdict, "Commit a checkpoint", "worker")
+GET_REVISION = Route("GET", "/v1/revisions/{revision}", Empty, Revision, "Fetch a graph", "worker")
+GET_BUILD = Route("GET", _BUILD, Compiled, Compiled, "Look for a compiled build", "worker")
+PUT_BUILD = Route("PUT", _BUILD, Compiled, Empty, "Share a compiled build", "worker")

@@ -1,0 +1,1 @@
+"""Calling the scheduler over HTTP, as clients and workers do."""

@@ -1,0 +1,1 @@
+"""Changes to a session that must take their turn among its jobs."""

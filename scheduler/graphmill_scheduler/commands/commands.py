@@ -1,0 +1,197 @@
+"""Jobs that the scheduler carries out itself, at their turn, on a session's saved values.
+
+Assigning, restoring or forking only edits a manifest. So each waits until a checkpoint has
+saved the writes that it needs to see, and no worker takes part.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from graphmill_models import options
+from graphmill_models.api import variables as api
+from graphmill_models.api.protocol import Outcome
+from graphmill_models.errors import Conflict, Error, InvalidInput, JobFailed
+from graphmill_models.options import JobOptions
+from graphmill_models.tensors import Tensors, blob_sizes
+from graphmill_scheduler.commands import forks
+from graphmill_scheduler.db.rows import Ending, Job, Session
+from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_scheduler.jobs import admissions, keys
+from graphmill_scheduler.jobs.admissions import Entry, Terms
+from graphmill_scheduler.sessions import checkpoints, manifests, sessions, variables
+from graphmill_scheduler.sessions.manifests import Manifest
+from graphmill_scheduler.tenants import blobs
+
+
+class Read(Struct, tag="read"):
+    """A `Get` or an `Export`, resolved to output names and the variables behind them."""
+
+    names: dict[str, str]
+
+
+class Reset(Struct, tag="reset"):
+    """Forgets an optimiser's state, once the steps accepted before have run."""
+
+    trainer: str
+
+
+Queued = (
+    Read
+    | Reset
+    | api.Assign
+    | api.Load
+    | api.Checkpoint
+    | api.DeleteCheckpoint
+    | api.Restore
+    | api.Fork
+    | api.Close
+)
+_QUEUED: Any = Queued
+
+
+class Unsaved(Exception):
+    """The command needs a checkpoint first."""
+
+
+def submit(tx: Transaction, tenant: str, name: str, request: api.SubmitCommand) -> list[str]:
+    session = sessions.find(tx, tenant, name)
+
+    def accept() -> list[int]:
+        return [enqueue(tx, session, _prepare(tx, session, request.command))]
+
+    return keys.once(tx, session, request.key, request.command, accept)
+
+
+def enqueue(tx: Transaction, session: Session, command: Queued, internal: bool = False) -> int:
+    number = tx.next_serial()
+    if isinstance(command, api.Assign):
+        blobs.keep(tx, session.tenant, number, command.values.values())
+    own = sessions.own_options(session)
+    given = JobOptions(priority=own.priority, keep_for=own.keep_for)
+    kind = str(command.__struct_config__.tag)
+    terms = Terms(kind, options.resolve(given, options.DEFAULTS), barrier=True, internal=internal)
+    admissions.admit(tx, session, terms, [Entry(number, pack(command))])
+    return number
+
+
+def carry_out(tx: Transaction, session: Session, job: Job) -> Ending:
+    """Raises `Unsaved`, having changed nothing, if it is too early."""
+    command = unpack(_QUEUED, tx.value("SELECT body FROM inputs WHERE job = ?", job.id))
+    seen = session.version
+    try:
+        outputs = _run(tx, session, job, command)
+    except Error as error:
+        return Ending(job, Outcome(job.id, "failed", error=error.failure()))
+    sql = "UPDATE jobs SET started_at = ?, attempts = 1, version = ? WHERE id = ?"
+    tx.run(sql, tx.now, seen, job.id)
+    return Ending(job, Outcome(job.id, "succeeded", outputs))
+
+
+def _prepare(tx: Transaction, session: Session, command: api.Command) -> Queued:
+    """Refuses at once what cannot become right by the command's turn."""
+    match command:
+        case api.Get(name):
+            return Read({"output": variables.find(variables.public(tx, session), name).name})
+        case api.Export(names, graph):
+            return Read(variables.state_dict(tx, session, names, graph))
+        case api.Assign(values):
+            checked = variables.check_values(tx, session, values)
+            for value in checked.values():
+                blobs.require(tx, session.tenant, blob_sizes([value]))
+            return api.Assign({name: replace(v, origin=None) for name, v in checked.items()})
+        case api.Checkpoint(name) if name.startswith("auto-"):
+            raise InvalidInput(f"names that start with 'auto-' are the scheduler's; got {name!r}")
+        case api.Close():
+            session.state = "closed"
+    return command
+
+
+def _run(tx: Transaction, session: Session, job: Job, command: Queued) -> Tensors:
+    """Every case checks all that could refuse it before it changes anything."""
+    match command:
+        case Read(names):
+            saved = _saved(tx, session, names.values()).variables
+            return {output: saved[name] for output, name in names.items()}
+        case api.Assign(values):
+            _write(tx, session, job, _saved(tx, session), values)
+        case Reset(trainer):
+            ours = _saved(tx, session)
+            if trainer in ours.trainers:
+                others = {name: state for name, state in ours.trainers.items() if name != trainer}
+                _write(tx, session, job, Manifest(ours.variables, others), {})
+        case api.Load(source, checkpoint):
+            theirs = checkpoints.values(tx, session.tenant, source, checkpoint).values
+            _load(tx, session, job, theirs)
+        case api.Restore(checkpoint):
+            _restore(tx, session, job, manifests.named(tx, session, checkpoint))
+        case api.Checkpoint(name):
+            if manifests.number_of(tx, session, name) is not None:
+                raise Conflict(f"a checkpoint is already named {name!r}; delete it first")
+            checkpoints.keep(tx, session, _saved(tx, session), name)
+        case api.DeleteCheckpoint(name):
+            manifests.named(tx, session, name)
+            manifests.drop(tx, [manifests.number_of(tx, session, name) or 0])
+        case api.Fork(name, None):
+            forks.fork(tx, session, name, _saved(tx, session))
+        case api.Fork(name, str(checkpoint)):
+            chosen = manifests.named(tx, session, checkpoint)
+            rest = _beyond(tx, session, chosen)
+            values = rest.variables | manifests.fitting(rest, chosen.variables)
+            forks.fork(tx, session, name, Manifest(values, chosen.trainers))
+        case api.Close():
+            if not session.broken:
+                _saved(tx, session)
+            sessions.nudge_residents(tx, session)
+    return {}
+
+
+def _saved(tx: Transaction, session: Session, names: Iterable[str] | None = None) -> Manifest:
+    """The manifest, once it has the latest values of these variables, or of everything."""
+    if session.unsaved:
+        known = variables.of(tx, session)
+        if names is None or any(known[name].written for name in names):
+            raise JobFailed(session.broken) if session.broken else Unsaved
+    return manifests.current(tx, session)
+
+
+def _beyond(tx: Transaction, session: Session, checkpoint: Manifest) -> Manifest:
+    """The manifest, for the variables that were added after a checkpoint."""
+    later = variables.of(tx, session).keys() - checkpoint.variables.keys()
+    return _saved(tx, session, () if session.broken else later)
+
+
+def _load(tx: Transaction, session: Session, job: Job, offered: Tensors) -> None:
+    """The two sessions may tie their weights differently, so every name counts."""
+    ours, known = _saved(tx, session), variables.public(tx, session)
+    values: Tensors = {}
+    for name, value in offered.items():
+        if name in known and values.setdefault(known[name].name, value) != value:
+            raise Conflict(f"{name!r} is tied to another variable, but their values differ")
+    if not values:
+        raise Conflict("the checkpoint has none of the session's variables")
+    _write(tx, session, job, ours, manifests.fitting(ours, values))
+
+
+def _restore(tx: Transaction, session: Session, job: Job, checkpoint: Manifest) -> None:
+    ours = _beyond(tx, session, checkpoint)
+    values = manifests.fitting(ours, checkpoint.variables)
+    if session.unsaved:
+        for variable in variables.of(tx, session).values():
+            if variable.written:
+                variable.version = session.version + 1
+    session.broken = session.drift = None
+    session.replay_failures = 0
+    _write(tx, session, job, Manifest(ours.variables, checkpoint.trainers), values)
+
+
+def _write(tx: Transaction, session: Session, job: Job, base: Manifest, values: Tensors) -> None:
+    checkpoints.truncate(tx, session, job.id)
+    session.version += 1
+    session.last_write = job.id
+    manifests.install(tx, session, Manifest(base.variables | values, base.trainers))
+    for name, variable in variables.of(tx, session).items():
+        if name in values and (job.kind != "restore" or values[name] != base.variables[name]):
+            variable.version = session.version

@@ -1,0 +1,1 @@
+"""Connections, statements, transactions and rows. It decides nothing about scheduling."""

@@ -1,0 +1,232 @@
+"""The rows that transitions load and change."""
+
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from graphmill_models import limits
+from graphmill_models.api.fleet import WorkerState
+from graphmill_models.api.protocol import Outcome
+from graphmill_models.errors import Failure
+from graphmill_models.graph.graphs import Variable as Declaration
+from graphmill_models.options import Layout
+from graphmill_models.tensors import TensorSpec
+from graphmill_scheduler.db.transactions import Row, unpack
+
+
+class Tenant(Row):
+    table: ClassVar[str] = "tenants"
+
+    name: str
+    weight: float = 1.0
+    max_waiting: int = 10_000_000
+    max_bytes: int = 1024 * limits.GIB
+    waiting: int = 0
+    stored_bytes: int = 0
+    device_seconds: float = 0.0
+    used: float = 0.0
+    """Device seconds over weight, running tasks included. The lowest is served first."""
+
+
+class Session(Row):
+    table: ClassVar[str] = "sessions"
+
+    id: int
+    tenant: str
+    name: str | None
+    """None once deleted, while its data is being removed."""
+    options: bytes
+    created_at: float
+    state: Literal["open", "closed", "deleted"] = "open"
+    paused: bool = False
+    dump: bytes | None = None
+    queued: int = 0
+    running: int = 0
+    ops: int = 0
+
+    manifest: int = 0
+    formats: int = 0
+    version: int = 0
+    last_write: int = 0
+    saved_write: int = 0
+    unsaved: int = 0
+    unsaved_since: float | None = None
+    save_due: bool = False
+    home: str | None = None
+    replay_failures: int = 0
+    broken: str | None = None
+    drift: str | None = None
+
+    demand: bytes | None = None
+    """What it asks of placement, while it has something to lease."""
+    served: int = 0
+    """Its latest task, so that sessions of equal priority take turns."""
+    unsettled: bool = False
+    """It had more to do than one transaction should; a sweep carries on."""
+
+    @property
+    def saved_version(self) -> int:
+        """The version of the values in its manifest."""
+        return self.version - self.unsaved
+
+
+class Graph(Row):
+    table: ClassVar[str] = "graphs"
+
+    id: int
+    session: int
+    name: str
+    revision: int
+    built: int | None = None
+    """The session's `formats` in its latest build."""
+    marked: int = 0
+    """The session's `formats` when one of its variables last changed."""
+    submitted: int = 0
+    steps: int = 0
+
+    @property
+    def needs_rebuild(self) -> bool:
+        return self.built is None or self.built < self.marked
+
+
+class Revision(Row):
+    table: ClassVar[str] = "revisions"
+
+    id: int
+    session: int
+    name: str
+    writes: bool | None = None
+    """Unknown until its first build."""
+    written: bytes | None = None
+    """The names of the variables that it writes."""
+    building: bool = False
+    """That first build is queued or running."""
+    failure: str | None = None
+    retired: bool = False
+    dropped: bool = False
+    """Nothing can run it any more, and its definition is gone."""
+    pending: int = 0
+    cost: float | None = None
+    """Recent device seconds for a byte of input."""
+    notice: str | None = None
+
+
+class Variable(Row):
+    table: ClassVar[str] = "variables"
+
+    id: int
+    session: int
+    name: str
+    declaration: bytes
+    origin: str
+    """The blob that it was first given."""
+    resident_dtype: str
+    layout: Layout = "contiguous"
+    changes: int = 0
+    version: int = 0
+    written: bool = False
+    """Some graph writes it."""
+
+    @property
+    def declared(self) -> Declaration:
+        return unpack(Declaration, self.declaration)
+
+    @property
+    def spec(self) -> TensorSpec:
+        declared = self.declared
+        return TensorSpec(declared.shape, declared.dtype)
+
+
+class Group(Row):
+    table: ClassVar[str] = "job_groups"
+
+    id: int
+    session: int
+    name: str
+    graph: str
+    meta: bytes
+    submitted: int = 0
+    sealed: bool = False
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+
+class Worker(Row):
+    table: ClassVar[str] = "workers"
+
+    id: str
+    device: str
+    arch: str
+    memory: int
+    registration: bytes
+    contexts: bytes
+    counters: bytes
+    started_at: float
+    seen_at: float
+    state: WorkerState = "active"
+    evicting: bytes | None = None
+    misses: int = 0
+    """Messages lost on the way to it since the last that arrived."""
+    virtual_time: float = 0.0
+    """The `used` of the tenant that it served last."""
+
+
+class Task(Row):
+    table: ClassVar[str] = "tasks"
+
+    id: int
+    worker: str
+    session: int
+    kind: Literal["build", "run", "op", "checkpoint"]
+    revision: int | None
+    version: int
+    formats: int
+    barrier: bool
+    alone: bool
+    leased_at: float
+    estimate: float
+    jobs: bytes
+
+    @property
+    def numbers(self) -> list[int]:
+        return unpack(list[int], self.jobs)
+
+
+class Job(Struct, gc=False):
+    """What a transition needs to know of a job. There are many, so they change in bulk."""
+
+    id: int
+    session: int
+    revision: int | None
+    kind: str
+    status: str
+    priority: int
+    size: int
+    barrier: bool
+    internal: bool
+    blocked: int
+    chained: bool
+    suspect: bool
+    cancelling: bool
+    deaths: int
+    group_id: int | None
+    stream: str | None
+    task: int | None
+    worker: str | None
+    submitted_at: float
+    started_at: float | None
+    note: bytes | None
+
+
+class Ending(Struct, gc=False):
+    job: Job
+    outcome: Outcome
+
+    @classmethod
+    def failed(cls, job: Job, reason: str) -> "Ending":
+        return cls(job, Outcome(job.id, "failed", error=Failure(reason)))
+
+    @classmethod
+    def cancelled(cls, job: Job, reason: str = "the job was cancelled") -> "Ending":
+        return cls(job, Outcome(job.id, "cancelled", error=Failure(reason, "JobCancelled")))

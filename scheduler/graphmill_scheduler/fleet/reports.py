@@ -1,0 +1,138 @@
+"""Committing what a worker says of a task."""
+
+from msgspec.structs import replace
+
+from graphmill_models.api.protocol import Logged, Outcome, Report
+from graphmill_models.errors import InvalidInput
+from graphmill_models.tensors import blob_sizes
+from graphmill_scheduler.db.rows import Ending, Graph, Job, Revision, Session, Task, Worker
+from graphmill_scheduler.db.transactions import Transaction, pack, storable, unpack
+from graphmill_scheduler.fleet import leases
+from graphmill_scheduler.jobs import endings, results
+from graphmill_scheduler.sessions import checkpoints, definitions, events, variables
+from graphmill_scheduler.tenants import blobs
+
+_COST_MEMORY = 0.7
+"""The weight of a graph's earlier timings against its latest."""
+
+
+def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
+    """Fenced: a worker that lost its lease changes nothing, and neither does a repeated report."""
+    task = tx.get(Task, number)
+    if task is None or task.worker != worker:
+        return _was_accepted(tx, worker, number, report)
+    session, seat = tx.need(Session, task.session), tx.need(Worker, worker)
+    running = leases.close(tx, task, report.seconds + report.loading)
+    seat.misses = 0
+    if seat.state != "active":
+        tx.effects.nudged.add(worker)
+    if report.replay_error:
+        checkpoints.replay_failed(tx, session, report.replay_error)
+    elif task.kind != "op":
+        session.replay_failures = 0
+    session.drift = storable(report.drift or "") or session.drift
+
+    if running and not report.outcomes and not report.replay_error:
+        # Its device was lost before any job began. Unblamed, they could go round for ever.
+        leases.blame(tx, task, running, "it lost its device before the job began")
+        return True
+
+    ended, suspects, unrun = _sort(tx, session, running, report)
+    succeeded = [ending for ending in ended if ending.outcome.status == "succeeded"]
+    if task.revision is not None:
+        _learn(tx, session, task, report, succeeded)
+    if task.barrier and task.kind == "run":
+        _commit_writes(tx, session, task, ended)
+    # Requeued first, so that every job that an ending reaches is in a settled state.
+    leases.requeue(tx, suspects, suspect=True)
+    leases.requeue(tx, unrun, suspect=False)
+    endings.end(tx, ended)
+    return True
+
+
+def _was_accepted(tx: Transaction, worker: str, number: int, report: Report) -> bool:
+    """A job that succeeded keeps the number of the task in which it did."""
+    claimed = [outcome.id for outcome in report.outcomes if outcome.status == "succeeded"]
+    sql = "SELECT task, worker, status FROM jobs WHERE id IN (?*)"
+    return (number, worker, "succeeded") in tx.tuples(sql, claimed)
+
+
+def _sort(
+    tx: Transaction, session: Session, running: list[Job], report: Report
+) -> tuple[list[Ending], list[Job], list[Job]]:
+    """The jobs that ended, in the worker's order; the suspects; and those that were not reached."""
+    left = {job.id: job for job in running}
+    ended, suspects = [], []
+    for outcome in report.outcomes:
+        if (job := left.pop(outcome.id, None)) is None:
+            continue
+        if outcome.status == "suspect":
+            suspects.append(job)
+        elif outcome.status == "cancelled":
+            ended.append(Ending.cancelled(job))
+        else:
+            ended.append(_verified(tx, session, job, outcome))
+    return ended, suspects, list(left.values())
+
+
+def _verified(tx: Transaction, session: Session, job: Job, outcome: Outcome) -> Ending:
+    """A job succeeds only once its outputs are durable."""
+    if not job.barrier and any(tensor.blob for tensor in outcome.outputs.values()):
+        try:
+            blobs.require(tx, session.tenant, blob_sizes(outcome.outputs.values()))
+        except InvalidInput as error:
+            return Ending.failed(job, f"its outputs were not stored: {error}")
+    return Ending(job, outcome)
+
+
+def _learn(
+    tx: Transaction, session: Session, task: Task, report: Report, succeeded: list[Ending]
+) -> None:
+    """What the task shows about its graph."""
+    revision = tx.need(Revision, task.revision)
+    revision.notice = storable(report.notice or "") or revision.notice
+    if not succeeded:
+        return
+    if revision.writes is None:
+        _classify(tx, session, revision, report.written or [])
+    graph = tx.named(Graph, "session", session.id, revision.name)
+    if graph and graph.revision == revision.id:
+        # Another build may have marked it since this task was leased; that mark stays.
+        graph.built = max(graph.built or 0, task.formats)
+    if task.kind != "run":
+        return
+    cost = report.seconds / sum(max(ending.job.size, 1) for ending in succeeded)
+    revision.cost = cost + _COST_MEMORY * ((revision.cost or cost) - cost)
+    # A removed graph's last jobs are not the steps of another that has taken its name.
+    if graph and graph.id < revision.id:
+        names = definitions.of(tx, revision.id).options.summary
+        for step, ending in enumerate(succeeded if names else (), graph.steps):
+            values = {name: ending.outcome.outputs[name] for name in names or ()}
+            events.record(tx, session, "summary", graph.name, step, values)
+        graph.steps += len(succeeded)
+
+
+def _classify(tx: Transaction, session: Session, revision: Revision, written: list[str]) -> None:
+    """The first build has said whether the graph writes. If so, its queued jobs are barriers."""
+    written = written + definitions.of(tx, revision.id).trainable
+    revision.writes, revision.written = bool(written), pack(written)
+    if written:
+        variables.mark_written(tx, session, written)
+        sql = (
+            "UPDATE jobs SET barrier = true WHERE session = ? AND id > ? AND revision = ? "
+            "AND kind = 'run' AND ended_at IS NULL"
+        )
+        tx.run(sql, session.id, revision.id, revision.id)
+
+
+def _commit_writes(tx: Transaction, session: Session, task: Task, ended: list[Ending]) -> None:
+    revision, works = tx.need(Revision, task.revision), results.works(tx, task.numbers)
+    seen = []
+    for ending in ended:
+        seen.append((session.version, ending.job.id))
+        if ending.outcome.status == "succeeded":
+            work = replace(works[ending.job.id], dump=None, profile=False, time_limit=None)
+            checkpoints.append(tx, session, Logged(revision.id, work, ending.outcome.fingerprint))
+    tx.run_many("UPDATE jobs SET version = ? WHERE id = ?", seen)
+    if session.version != task.version and revision.written:
+        variables.stamp(tx, session, unpack(list[str], revision.written))

@@ -1,0 +1,62 @@
+"""What a worker is told about a task that it holds."""
+
+from graphmill_models.api import protocol
+from graphmill_models.api.protocol import Format, State, Work
+from graphmill_models.errors import NotFound
+from graphmill_scheduler.db.rows import Session, Task
+from graphmill_scheduler.db.transactions import Transaction, unpack
+from graphmill_scheduler.sessions import checkpoints, manifests, variables
+
+
+def held(tx: Transaction, worker: str, number: int) -> Task:
+    task = tx.get(Task, number)
+    if task is None or task.worker != worker:
+        raise NotFound(f"the worker {worker} no longer holds the task {number}")
+    return task
+
+
+def fetch(tx: Transaction, worker: str, number: int) -> protocol.Task:
+    return message(tx, held(tx, worker, number))
+
+
+def message(tx: Transaction, task: Task) -> protocol.Task:
+    session, numbers = tx.need(Session, task.session), task.numbers
+    works = {}
+    sql = "SELECT id, chained, body FROM jobs JOIN inputs ON job = id WHERE id IN (?*)"
+    for number, chained, body in tx.tuples(f"{sql} AND ended_at IS NULL", numbers):
+        works[number] = work = unpack(Work, body)
+        work.chained = bool(chained)
+    return protocol.Task(
+        task.id,
+        task.kind,
+        session.tenant,
+        session.id,
+        session.name or "",
+        follows=session.last_write,
+        manifest=session.manifest,
+        formats=task.formats,
+        revision=task.revision,
+        writes=bool(task.barrier) and task.kind == "run",
+        jobs=[works[number] for number in numbers if number in works],
+    )
+
+
+def state(tx: Transaction, worker: str, number: int, log: bool) -> State:
+    session = tx.need(Session, held(tx, worker, number).session)
+    manifest, known = manifests.current(tx, session), variables.of(tx, session)
+    return State(
+        manifest=session.manifest,
+        covers=session.saved_write,
+        follows=session.last_write,
+        variables=manifest.variables,
+        trainers=manifest.trainers,
+        formats=session.formats,
+        changed_formats={
+            name: Format(v.layout, v.resident_dtype)
+            for name, v in known.items()
+            # One that is being given another shape keeps the plain format until it has it.
+            if v.changes and v.spec == manifest.variables[name].spec
+        },
+        written=[name for name, v in known.items() if v.written],
+        log=checkpoints.log(tx, session) if log else [],
+    )

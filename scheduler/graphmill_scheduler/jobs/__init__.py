@@ -1,0 +1,1 @@
+"""The life of a job, from submit to result. `transitions` alone changes its status."""

@@ -1,0 +1,91 @@
+"""Named groups of jobs, filled in order, so that a client can leave and carry on later."""
+
+from graphmill_models.api.jobs import GroupInfo, GroupResults, OpenGroup, ReadGroup, Result, Submit
+from graphmill_models.errors import Conflict, NotFound
+from graphmill_models.ids import check_name
+from graphmill_models.jobs import Status
+from graphmill_scheduler.db.rows import Graph, Group, Session
+from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_scheduler.jobs import results
+from graphmill_scheduler.sessions import sessions
+
+_PLACES = "FROM jobs WHERE group_id = ? AND place >= ? AND place < ? ORDER BY place"
+
+
+def find(tx: Transaction, tenant: str, session: str, name: str) -> Group:
+    group = tx.named(Group, "session", sessions.find(tx, tenant, session).id, name)
+    if group is None:
+        raise NotFound(f"the session {session!r} has no group named {name!r}")
+    return group
+
+
+def open(tx: Transaction, tenant: str, session: str, name: str, request: OpenGroup) -> GroupInfo:
+    owner = sessions.find(tx, tenant, session)
+    sessions.find_graph(tx, owner, request.graph)
+    group = tx.named(Group, "session", owner.id, check_name("group", name)) or tx.insert(
+        Group(tx.next_serial(), owner.id, name, request.graph, pack(request.meta))
+    )
+    info = _info(group)
+    if info.graph != request.graph:
+        raise Conflict(f"the group {name!r} runs the graph {info.graph!r}; got {request.graph!r}")
+    if request.meta and info.meta != request.meta:
+        raise Conflict(f"the group {name!r} holds other work; delete it, or choose another name")
+    return info
+
+
+def claim(
+    tx: Transaction, session: Session, graph: Graph, request: Submit
+) -> tuple[Group, list[int]]:
+    """Takes the request's places, and gives the jobs in those that were already filled."""
+    group = find(tx, session.tenant, session.name or "", request.group or "")
+    end = request.start + len(request.items)
+    if group.graph != graph.name:
+        raise Conflict(f"the group {group.name!r} runs {group.graph!r}; got {graph.name!r}")
+    if request.start > group.submitted or (group.sealed and end > group.submitted):
+        raise Conflict(
+            f"the group {group.name!r} {'ended with' if group.sealed else 'has'} "
+            f"{group.submitted} jobs, so it cannot take places {request.start} to {end - 1}"
+        )
+    known = tx.column(f"SELECT id {_PLACES}", group.id, request.start, end)
+    if len(known) < min(end, group.submitted) - request.start:
+        raise results.expiry(f"the group {group.name!r}").exception()
+    group.submitted = max(group.submitted, end)
+    return group, known
+
+
+def seal(tx: Transaction, tenant: str, session: str, name: str, size: int) -> GroupInfo:
+    group = find(tx, tenant, session, name)
+    if size != group.submitted:
+        raise Conflict(f"the group {name!r} already has {group.submitted} jobs; got only {size}")
+    group.sealed = True
+    tx.effects.announced.add(tenant)
+    return _info(group)
+
+
+def describe(tx: Transaction, tenant: str, session: str, name: str) -> GroupInfo:
+    return _info(find(tx, tenant, session, name))
+
+
+def read(tx: Transaction, tenant: str, session: str, name: str, request: ReadGroup) -> GroupResults:
+    group = find(tx, tenant, session, name)
+    places = range(request.start, min(request.start + request.limit, group.submitted))
+    rows = tx.tuples(f"SELECT place, id, ended_at {_PLACES}", group.id, places.start, places.stop)
+    stop = next((place for place, _, ended_at in rows if ended_at is None), places.stop)
+    numbers = {place: number for place, number, _ in rows if place < stop}
+    fetched = dict(zip(numbers, results.of(tx, list(numbers.values())), strict=False))
+    page = []
+    for place in range(places.start, stop):
+        if place in numbers and place not in fetched:
+            break
+        page.append(fetched.get(place) or _forgotten(place))
+    return GroupResults(page, bool(group.sealed) and request.start + len(page) >= group.submitted)
+
+
+def _forgotten(place: int) -> Result:
+    return Result("", Status.FAILED, error=results.expiry(f"item {place}"))
+
+
+def _info(group: Group) -> GroupInfo:
+    meta = unpack(dict[str, str], group.meta)
+    counts = (group.succeeded, group.failed, group.cancelled)
+    return GroupInfo(group.name, group.graph, meta, group.submitted, bool(group.sealed), *counts)

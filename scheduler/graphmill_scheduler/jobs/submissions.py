@@ -1,0 +1,253 @@
+"""Accepting the jobs that run on a worker: runs, builds and single ops."""
+
+from typing import cast
+
+from msgspec.structs import replace
+
+from graphmill_models import options
+from graphmill_models.api.jobs import Item, Retry, Submit, SubmitBuild, SubmitOp
+from graphmill_models.api.protocol import Work
+from graphmill_models.errors import Conflict, InvalidInput, NotFound
+from graphmill_models.graph import operators
+from graphmill_models.ids import job_id
+from graphmill_models.jobs import Call, Dump, parse_steps
+from graphmill_models.options import JobOptions
+from graphmill_models.tensors import Output, Tensor, Tensors, blob_sizes
+from graphmill_scheduler.db.rows import Ending, Graph, Job, Revision, Session
+from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_scheduler.fleet import workers
+from graphmill_scheduler.jobs import admissions, chains, endings, groups, keys, results
+from graphmill_scheduler.jobs.admissions import Entry, Terms
+from graphmill_scheduler.policy.inputs import Extent, Gauge
+from graphmill_scheduler.sessions import definitions, sessions
+from graphmill_scheduler.tenants import blobs
+
+
+def submit(tx: Transaction, tenant: str, name: str, graph_name: str, request: Submit) -> list[str]:
+    def accept() -> list[int]:
+        session = sessions.find_open(tx, tenant, name)
+        graph = sessions.find_graph(tx, session, graph_name)
+        intake = _Intake(tx, session, graph, request.options, lenient=request.invalid == "fail")
+        if request.group is None:
+            return intake.accept(request.items)
+        if any(item.key for item in request.items):
+            raise InvalidInput("a group's jobs take no key: their place in the group is one")
+        group, known = groups.claim(tx, session, graph, request)
+        first = request.start + len(known)
+        return known + intake.accept(request.items[len(known) :], group.id, first)
+
+    content = (graph_name, request.options, request.items)
+    key = None if request.group else request.key
+    return keys.once(tx, sessions.find(tx, tenant, name), key, content, accept)
+
+
+def op(tx: Transaction, tenant: str, name: str, request: SubmitOp) -> list[str]:
+    def accept() -> list[int]:
+        called = request.call.op
+        custom = workers.operators(tx)
+        if not any(operators.is_allowed(n, custom) for n in (called, f"aten.{called}")):
+            raise InvalidInput(
+                f"{called!r} is not an allowed operator; expected a name such as 'matmul' or "
+                "'aten.sum.dim_IntList'"
+            )
+        session = sessions.find_open(tx, tenant, name)
+        return _Intake(tx, session, request.call, request.options).accept([request.item])
+
+    content = (request.call, request.options, request.item)
+    return keys.once(tx, sessions.find(tx, tenant, name), request.key, content, accept)
+
+
+def build(tx: Transaction, tenant: str, name: str, graph: str, request: SubmitBuild) -> list[str]:
+    def accept() -> list[int]:
+        session = sessions.find_open(tx, tenant, name)
+        revision = tx.need(Revision, sessions.find_graph(tx, session, graph).revision)
+        definition = definitions.of(tx, revision.id)
+        if request.inputs is not None:
+            definition.upload.signature.check(request.inputs)
+        chosen = options.resolve(JobOptions(), definition.options)
+        _build_first(tx, session, revision, chosen)
+        number = tx.next_serial()
+        entry = Entry(number, pack(Work(number, specs=request.inputs)))
+        admissions.admit(tx, session, Terms("build", chosen, revision), [entry])
+        return [number]
+
+    content = ("build", graph, request.inputs)
+    return keys.once(tx, sessions.find(tx, tenant, name), request.key, content, accept)
+
+
+def retry(tx: Transaction, tenant: str, request: Retry) -> list[str]:
+    """Each becomes a new job, on its graph as that is now."""
+    jobs = [results.find(tx, tenant, public_id) for public_id in request.ids]
+    session = tx.need(Session, jobs[0].session)
+    return keys.once(tx, session, request.key, request.ids, lambda: [_again(tx, j) for j in jobs])
+
+
+def _again(tx: Transaction, job: Job) -> int:
+    if job.kind not in ("run", "op") or job.status not in ("failed", "cancelled"):
+        raise Conflict(
+            f"only a failed or cancelled run or op can be retried; {job_id(job.id)} is a "
+            f"{job.kind} that is {job.status}"
+        )
+    if (work := results.works(tx, [job.id]).get(job.id)) is None:
+        raise Conflict(f"the inputs of job {job_id(job.id)} are not kept; submit it again")
+    owner = tx.need(Session, job.session)
+    session = sessions.find_open(tx, owner.tenant, owner.name or "")
+    [(tags, keep_for)] = tx.tuples("SELECT tags, keep_for FROM jobs WHERE id = ?", job.id)
+    chosen = JobOptions(
+        priority=job.priority,
+        tags=admissions.tags_of(tags),
+        keep_for=keep_for,
+        time_limit=work.time_limit,
+        profile=work.profile,
+    )
+    target = work.call or sessions.find_graph(tx, session, tx.need(Revision, job.revision).name)
+    inputs = {name: replace(tensor, origin=None) for name, tensor in work.inputs.items()}
+    item = Item({**inputs}, seed=work.seed, lr=work.lr, note=job.note or b"")
+    return _Intake(tx, session, target, chosen).accept([item])[0]
+
+
+def _build_first(tx: Transaction, session: Session, revision: Revision, chosen: JobOptions) -> None:
+    """Nobody knows whether a graph writes until it is built, so its first build is a barrier."""
+    if revision.writes is None and not revision.building:
+        revision.building = True
+        urgency = options.resolve(JobOptions(priority=chosen.priority), options.DEFAULTS)
+        number = tx.next_serial()
+        terms = Terms("build", urgency, revision, barrier=True, internal=True)
+        admissions.admit(tx, session, terms, [Entry(number, pack(Work(number)))])
+
+
+class _Intake:
+    """Turns the items of one request into jobs of one graph, or into a single op."""
+
+    def __init__(
+        self,
+        tx: Transaction,
+        session: Session,
+        target: Graph | Call,
+        given: JobOptions,
+        lenient: bool = False,
+    ) -> None:
+        self._tx, self._session, self._given, self._lenient = tx, session, given, lenient
+        self._graph = target if isinstance(target, Graph) else None
+        self._call = target if isinstance(target, Call) else None
+        self._definition = definition = (
+            definitions.of(tx, self._graph.revision) if self._graph else None
+        )
+        above = definition.options if definition else sessions.own_options(session)
+        self._options, self._gauge = tx.shared(
+            (self._graph.revision if self._graph else session.id, given),
+            lambda: (options.resolve(given, above, options.DEFAULTS), Gauge(definition)),
+        )
+        self._trains = bool(definition and definition.training)
+        self._dump, self._dumped_steps = self._dump_rule()
+        self._refused: dict[int, str] = {}
+        self._needs: dict[int, dict[str, tuple[Job, str]]] = {}
+
+    def accept(self, items: list[Item], group: int | None = None, place: int = 0) -> list[int]:
+        tx, stream = self._tx, self._options.stream
+        if stream and not sessions.has_stream(tx, self._session.id, stream):
+            raise NotFound(f"the session has no open stream {stream!r}; use session.stream()")
+        revision = tx.need(Revision, self._graph.revision) if self._graph else None
+        if revision and items:
+            _build_first(tx, self._session, revision, self._options)
+        behind = stream is not None and chains.stream_is_busy(tx, self._session.id, stream)
+
+        numbers, entries = [], []
+        for index, (item, number) in enumerate(zip(items, tx.serials(len(items)), strict=True)):
+            if item.key and (known := self._recall(item, number)):
+                numbers.append(known)
+                continue
+            entry = self._entry(item, number, index if len(items) > 1 else None)
+            entry.place = place + index if group else None
+            entry.behind, behind = behind, stream is not None
+            numbers.append(number)
+            entries.append(entry)
+
+        writes = bool(revision and revision.writes)
+        terms = Terms("run" if revision else "op", self._options, revision, writes, group=group)
+        admissions.admit(tx, self._session, terms, entries)
+        self._settle(entries)
+        return numbers
+
+    def _recall(self, item: Item, number: int) -> int | None:
+        target = self._graph.name if self._graph else self._call
+        key = keys.Key(self._session, "job", item.key or "", (target, self._given, item))
+        if known := key.recall(self._tx):
+            return known[0]
+        key.remember(self._tx, [number])
+        return None
+
+    def _entry(self, item: Item, number: int, index: int | None) -> Entry:
+        step, note = self._next_step(), item.note or None
+        if item.error is not None:
+            self._refused[number] = item.error
+            return Entry(number, None, note=note)
+        try:
+            inputs, extent = self._inputs(item, number)
+            if not self._trains and (item.lr is not None or self._given.lr is not None):
+                raise InvalidInput("lr is for training, and this job has no optimizer")
+        except (InvalidInput, NotFound) as error:
+            if not self._lenient:
+                raise type(error)(error if index is None else f"item {index}: {error}") from None
+            self._needs.pop(number, None)
+            self._refused[number] = str(error)
+            return Entry(number, None, note=note)
+        chosen = self._options
+        work = Work(
+            number,
+            inputs,
+            seed=chosen.seed if item.seed is None else item.seed,
+            lr=chosen.lr if item.lr is None else item.lr,
+            time_limit=chosen.time_limit,
+            stream=chosen.stream,
+            profile=bool(chosen.profile),
+            dump=self._dump if self._dump and any(step in r for r in self._dumped_steps) else None,
+            call=self._call,
+        )
+        return Entry(number, pack(work), extent, note, needs=len(item.inputs) - len(inputs))
+
+    def _inputs(self, item: Item, number: int) -> tuple[Tensors, Extent]:
+        if all(type(v) is Tensor and not (v.blob or v.origin) for v in item.inputs.values()):
+            inputs = cast(Tensors, item.inputs)
+            return inputs, self._gauge.measure(inputs)
+        tx, tenant = self._tx, self._session.tenant
+        # Only the scheduler says where a tensor came from: workers trust it.
+        inputs = {n: replace(v, origin=None) for n, v in item.inputs.items() if type(v) is Tensor}
+        references = {n: v for n, v in item.inputs.items() if isinstance(v, Output)}
+        if references and self._definition:
+            expected = [port.name for port in self._definition.upload.signature.inputs]
+            if item.inputs.keys() != set(expected):
+                raise InvalidInput(f"expected the inputs {expected}; got {list(item.inputs)}")
+        extent = (Gauge(None) if references else self._gauge).measure(inputs)
+        for tensor in inputs.values():
+            blobs.require(tx, tenant, blob_sizes([tensor]))
+        if references:
+            needs = {n: (chains.check(tx, tenant, n, r), r.name) for n, r in references.items()}
+            self._needs[number] = needs
+        blobs.keep(tx, tenant, number, inputs.values())
+        return inputs, extent
+
+    def _settle(self, entries: list[Entry]) -> None:
+        """Ends the jobs that can never run, and ties the chained ones to those that they need."""
+        tx = self._tx
+        if self._refused:
+            refused = results.jobs(tx, list(self._refused))
+            endings.end(tx, [Ending.failed(job, self._refused[job.id]) for job in refused])
+        for number, needs in self._needs.items():
+            endings.end(tx, chains.link(tx, number, needs))
+        waiting = [entry.number for entry in entries if entry.needs or entry.behind]
+        chains.hasten(tx, waiting, self._options.priority or 0)
+
+    def _next_step(self) -> int:
+        if self._graph:
+            self._graph.submitted += 1
+            return self._graph.submitted - 1
+        self._session.ops += 1
+        return self._session.ops - 1
+
+    def _dump_rule(self) -> tuple[Dump | None, list[range]]:
+        dump = unpack(Dump, self._session.dump) if self._session.dump else None
+        graph = self._graph.name if self._graph else None
+        if dump is None or (dump.graphs is not None and graph not in dump.graphs):
+            return None, []
+        return dump, [range(2**63)] if dump.steps is None else parse_steps(dump.steps)

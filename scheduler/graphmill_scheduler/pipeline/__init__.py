@@ -1,0 +1,1 @@
+"""The commit, and what comes before and after it. Start at `commits`."""

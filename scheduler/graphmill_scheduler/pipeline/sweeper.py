@@ -1,0 +1,59 @@
+"""The changes that only the passing of time asks for."""
+
+import asyncio
+import logging
+import time
+
+from graphmill_models.errors import Unavailable
+from graphmill_models.settings import SchedulerSettings
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.fleet import workers
+from graphmill_scheduler.pipeline import sweeps
+from graphmill_scheduler.pipeline.commits import Commits
+
+log = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 0.5
+BACKLOG_SECONDS = 0.02
+"""The pause between sweeps while there is more to do, which leaves requests their turn."""
+
+
+class Sweeps:
+    def __init__(self, commits: Commits, settings: SchedulerSettings) -> None:
+        self._commits, self._settings = commits, settings
+        self._listening_since = self._last_turn = time.monotonic()
+
+    async def run(self) -> None:
+        interval, failing = min(INTERVAL_SECONDS, self._settings.lease_seconds / 8), False
+        while True:
+            more = False
+            try:
+                _, more = await asyncio.gather(
+                    self._commits.write(self._expire_workers),
+                    self._commits.write(sweeps.sweep, self._settings.checkpoint_seconds),
+                )
+            except Unavailable as error:
+                if not failing:
+                    log.warning("%s", error)
+                failing = True
+            except Exception:
+                log.exception("a sweep failed")
+            else:
+                if failing:
+                    log.info("the database is back")
+                failing = False
+            await asyncio.sleep(BACKLOG_SECONDS if more else interval)
+
+    def _expire_workers(self, tx: Transaction) -> None:
+        """A worker's silence counts only once this scheduler could have heard it for a full lease.
+
+        It could not before it started, while commits failed, or while it or the database was
+        frozen, which shows as a gap between turns. That is judged here, in the transaction,
+        because the freeze may have begun after this was queued.
+        """
+        now, lease = time.monotonic(), self._settings.lease_seconds
+        if now - self._last_turn > lease / 2:
+            self._listening_since = now
+        self._last_turn = now
+        if now - max(self._listening_since, self._commits.failed_at) >= lease:
+            workers.expire(tx, lease)

@@ -1,0 +1,75 @@
+"""Why a queued job is not running, in words."""
+
+from graphmill_models.ids import job_id
+from graphmill_models.limits import size_text
+from graphmill_scheduler.db.rows import Job, Session, Task, Worker
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import queues, results
+from graphmill_scheduler.policy.placement import Hardware
+from graphmill_scheduler.sessions import checkpoints, definitions, sessions
+
+_INTERNAL = {
+    "build": "a graph's first build",
+    "assign": "a graph's new weights",
+    "reset": "a graph's optimiser to be reset",
+}
+
+
+def waiting_for(tx: Transaction, job: Job) -> str:
+    session = tx.need(Session, job.session)
+    if session.paused:
+        return "the session to be resumed"
+    return _unfit(tx, session, job) or _out_of_turn(tx, session, job) or _no_slot(session, job)
+
+
+def _unfit(tx: Transaction, session: Session, job: Job) -> str | None:
+    if job.kind not in ("run", "build", "op") and not (session.unsaved or session.queued > 1):
+        return None
+    workers = tx.select(Worker, "true")
+    if not workers:
+        return "a worker: none is connected"
+    active = [Hardware(w.device, w.arch, w.memory) for w in workers if w.state == "active"]
+    if not active:
+        return "a worker: all are drained or draining"
+    device = sessions.setting(session, "device")
+    matching = [hardware.memory for hardware in active if hardware.matches(device)]
+    if not matching:
+        present = ", ".join(sorted({f"{h.device.partition(':')[0]} ({h.arch})" for h in active}))
+        return f"a worker with the device {device!r}: no worker fits, as the fleet has {present}"
+    needed = definitions.of(tx, job.revision).memory if job.revision else 0
+    needed = max(needed, checkpoints.replay_memory(tx, session))
+    if needed > max(matching):
+        return (
+            f"a worker with more memory: no worker fits, as the graph needs {size_text(needed)} "
+            f"and the largest budget is {size_text(max(matching))}"
+        )
+    return None
+
+
+def _out_of_turn(tx: Transaction, session: Session, job: Job) -> str | None:
+    if needed := tx.value("SELECT min(needs) FROM links WHERE job = ?", job.id):
+        return f"an output of job {job_id(needed)}"
+    if job.blocked:
+        return "the jobs before it in its stream"
+    barrier = queues.barrier(tx, session)
+    if barrier < job.id:
+        first = results.job(tx, barrier)
+        if first.internal:
+            unfit = _unfit(tx, session, first)
+            return _INTERNAL[first.kind] + (f", which waits for {unfit}" if unfit else "")
+        return (
+            f"the {'write' if first.kind == 'run' else first.kind} before it, job {job_id(barrier)}"
+        )
+    ahead = session.running or queues.readers(tx, session, barrier, 1)
+    if job.barrier and (ahead or queues.first_blocked(tx, session) < job.id):
+        return "the jobs submitted before it to end"
+    saving = tx.records(Task, "tasks", "session = ? AND kind = 'checkpoint'", session.id)
+    return "a checkpoint of the session's writes" if saving and not session.demand else None
+
+
+def _no_slot(session: Session, job: Job) -> str:
+    if job.suspect:
+        return "a worker to itself, since a worker died while holding it"
+    if session.home:
+        return f"a free slot on the worker {session.home}, which holds the session's unsaved writes"
+    return "a free slot on a worker"

@@ -1,0 +1,1 @@
+"""What a session holds: its graphs' revisions, variables, manifests, checkpoints and events."""

@@ -1,0 +1,117 @@
+"""The log of unsaved writes, and the checkpoints that cut it short."""
+
+from graphmill_models.api.protocol import Logged, Save
+from graphmill_models.api.variables import CheckpointInfo, Checkpoints, Values
+from graphmill_scheduler.db.rows import Session
+from graphmill_scheduler.db.transactions import Transaction, pack, storable, unpack
+from graphmill_scheduler.sessions import definitions, events, manifests, sessions, variables
+from graphmill_scheduler.sessions.manifests import Manifest
+from graphmill_scheduler.tenants import blobs
+
+AUTOMATIC_KEPT = 3
+REPLAY_ATTEMPTS = 3
+
+
+def append(tx: Transaction, session: Session, entry: Logged) -> None:
+    """A writer has succeeded, and is now the session's last write."""
+    number = tx.next_serial()
+    tx.put(
+        "log",
+        id=number,
+        session=session.id,
+        job=entry.work.id,
+        revision=entry.revision,
+        body=pack(entry),
+    )
+    blobs.keep(tx, session.tenant, number, entry.work.inputs.values())
+    session.version += 1
+    session.unsaved += 1
+    session.last_write = entry.work.id
+    session.unsaved_since = session.unsaved_since or tx.now
+
+
+def log(tx: Transaction, session: Session) -> list[Logged]:
+    bodies = tx.column("SELECT body FROM log WHERE session = ? ORDER BY job", session.id)
+    return [unpack(Logged, body) for body in bodies]
+
+
+def replay_memory(tx: Transaction, session: Session) -> int:
+    """The least that a worker must hold to take over the session's unsaved writes."""
+    if session.home or not session.unsaved:
+        return 0
+    revisions = tx.column("SELECT DISTINCT revision FROM log WHERE session = ?", session.id)
+    return max((definitions.of(tx, revision).memory for revision in revisions), default=0)
+
+
+def truncate(tx: Transaction, session: Session, covers: int) -> None:
+    sql = "DELETE FROM log WHERE session = ? AND job <= ? RETURNING id"
+    dropped = tx.column(sql, session.id, covers)
+    blobs.release(tx, dropped)
+    session.saved_write = covers
+    session.unsaved -= len(dropped)
+    session.unsaved_since = tx.now if session.unsaved else None
+    session.save_due = False
+
+
+def save(tx: Transaction, worker: str, message: Save) -> bool:
+    """Accepts a checkpoint only from the session's home, and only at a committed write."""
+    session = tx.get(Session, message.session)
+    if session is None or session.state == "deleted":
+        return False
+    if message.covers == session.saved_write:
+        return True
+    sql = "SELECT 1 FROM log WHERE session = ? AND job = ?"
+    if session.home != worker or tx.value(sql, session.id, message.covers) is None:
+        return False
+    blobs.require(tx, session.tenant, Manifest(message.variables, message.trainers).blobs())
+    old = manifests.current(tx, session)
+    new = Manifest(old.variables | message.variables, old.trainers | message.trainers)
+    truncate(tx, session, message.covers)
+    manifests.install(tx, session, new)
+    keep_automatic(tx, session, new)
+    tx.stirred.add(session.id)
+    return True
+
+
+def keep(
+    tx: Transaction, session: Session, manifest: Manifest, name: str, automatic: bool = False
+) -> None:
+    manifests.store(tx, session, manifest, name, automatic)
+    events.record(tx, session, "save", name, session.saved_version, {})
+
+
+def keep_automatic(tx: Transaction, session: Session, manifest: Manifest) -> str:
+    name = f"auto-{session.saved_version}"
+    if manifests.number_of(tx, session, name) is None:
+        keep(tx, session, manifest, name, automatic=True)
+        sql = "SELECT id FROM manifests WHERE session = ? AND automatic ORDER BY id DESC"
+        manifests.drop(tx, tx.column(sql, session.id)[AUTOMATIC_KEPT:])
+    return name
+
+
+def replay_failed(tx: Transaction, session: Session, reason: str) -> None:
+    """Another worker may try. After a few attempts, only a restore helps."""
+    session.replay_failures += 1
+    session.home = None
+    if session.replay_failures >= REPLAY_ATTEMPTS and not session.broken:
+        name = keep_automatic(tx, session, manifests.current(tx, session))
+        session.broken = storable(
+            f"the session's state could not be rebuilt in {REPLAY_ATTEMPTS} attempts: {reason}. "
+            f"Restore a checkpoint, such as {name!r}"
+        )
+
+
+def listing(tx: Transaction, tenant: str, name: str) -> Checkpoints:
+    rows = tx.tuples(
+        "SELECT name, version, automatic, created_at, size FROM manifests "
+        "WHERE session = ? AND name IS NOT NULL ORDER BY id",
+        sessions.find(tx, tenant, name).id,
+    )
+    return Checkpoints([CheckpointInfo(name, n, v, bool(a), at, b) for n, v, a, at, b in rows])
+
+
+def values(tx: Transaction, tenant: str, name: str, checkpoint: str) -> Values:
+    session = sessions.find(tx, tenant, name)
+    saved = manifests.named(tx, session, checkpoint).variables
+    known = variables.public(tx, session)
+    return Values({name: saved[v.name] for name, v in known.items() if v.name in saved})

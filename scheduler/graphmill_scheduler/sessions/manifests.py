@@ -1,0 +1,79 @@
+"""The saved values of a session: its current manifest, and the named copies called checkpoints."""
+
+from itertools import chain
+
+from msgspec import Struct
+
+from graphmill_models.errors import Conflict, NotFound
+from graphmill_models.tensors import Tensors, blob_sizes
+from graphmill_scheduler.db.rows import Session
+from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_scheduler.tenants import blobs
+
+
+class Manifest(Struct, frozen=True):
+    variables: Tensors = {}
+    trainers: dict[str, Tensors] = {}
+
+    def blobs(self) -> dict[str, int]:
+        parts = (self.variables, *self.trainers.values())
+        return blob_sizes(chain.from_iterable(part.values() for part in parts))
+
+
+def current(tx: Transaction, session: Session) -> Manifest:
+    body = tx.value("SELECT body FROM manifests WHERE id = ?", session.manifest)
+    return unpack(Manifest, body) if body else Manifest()
+
+
+def install(tx: Transaction, session: Session, manifest: Manifest) -> None:
+    previous, session.manifest = session.manifest, store(tx, session, manifest)
+    drop(tx, [previous])
+
+
+def store(
+    tx: Transaction,
+    session: Session,
+    manifest: Manifest,
+    name: str | None = None,
+    automatic: bool = False,
+) -> int:
+    number, sizes = tx.next_serial(), manifest.blobs()
+    tx.put(
+        "manifests",
+        id=number,
+        session=session.id,
+        name=name,
+        automatic=automatic,
+        version=session.saved_version,
+        size=sum(sizes.values()),
+        created_at=tx.now,
+        body=pack(manifest),
+    )
+    blobs.refer(tx, session.tenant, number, sizes)
+    return number
+
+
+def drop(tx: Transaction, numbers: list[int]) -> None:
+    tx.run("DELETE FROM manifests WHERE id IN (?*)", numbers)
+    blobs.release(tx, numbers)
+
+
+def number_of(tx: Transaction, session: Session, name: str) -> int | None:
+    sql = "SELECT id FROM manifests WHERE session = ? AND name = ?"
+    number: int | None = tx.value(sql, session.id, name)
+    return number
+
+
+def named(tx: Transaction, session: Session, name: str) -> Manifest:
+    body = tx.value("SELECT body FROM manifests WHERE session = ? AND name = ?", session.id, name)
+    if body is None:
+        raise NotFound(f"the session {session.name!r} has no checkpoint named {name!r}")
+    return unpack(Manifest, body)
+
+
+def fitting(manifest: Manifest, values: Tensors) -> Tensors:
+    """Gives back the values, if each has the shape and dtype of the one that it would replace."""
+    for name, value in values.items():
+        if value.spec != (due := manifest.variables[name].spec):
+            raise Conflict(f"the variable {name!r} is {due}; the checkpoint's is {value.spec}")
+    return values
