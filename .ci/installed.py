@@ -6,7 +6,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 EXTRAS = {
-    "graphmill.convert.hf.exports": "hf",
+    "graphmill.hf.exports": "hf",
     "graphmill.files.parquet": "parquet",
     "graphmill_scheduler.storage.buckets": "s3",
     "graphmill_scheduler.monitoring.traces": "otel",

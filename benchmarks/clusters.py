@@ -17,8 +17,8 @@ from benchmarks.loads import Endpoint, Request
 from benchmarks.models import Array, Inputs
 from benchmarks.plans import Plan
 from benchmarks.races import IN_FLIGHT, Contestant, Lap
-from graphmill.launcher import launch
-from graphmill.private import redis_program
+from graphmill.launcher.cluster import launch
+from graphmill.launcher.private import redis_program
 from graphmill_models import arrays, limits
 from graphmill_models.api.jobs import SUBMIT, Item, Submit
 from graphmill_models.http import exchanges

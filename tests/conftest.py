@@ -15,8 +15,8 @@ for _name in ("GRAPHMILL_URL", "GRAPHMILL_TOKEN"):
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """One worker, shared by all. A test that kills or drains anything uses `fleet` instead."""
-    from graphmill.launcher import launch
-    from graphmill.private import redis_program
+    from graphmill.launcher.cluster import launch
+    from graphmill.launcher.private import redis_program
     from tests.cluster import DEVICE
     from tests.services import require
 

@@ -17,7 +17,7 @@ import psycopg
 import pytest
 import redis
 
-from graphmill.private import redis_program
+from graphmill.launcher.private import redis_program
 from graphmill_models.broker import Publisher
 from graphmill_models.errors import Unavailable
 

@@ -53,26 +53,26 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from graphmill.aio import connect_async
-    from graphmill.blocking import Client, Graph, Group, Job, Session, connect, local
-    from graphmill.client import AsyncClient
-    from graphmill.graphs import AsyncGraph
-    from graphmill.groups import AsyncGroup
-    from graphmill.items import Item
-    from graphmill.jobs import AsyncJob
-    from graphmill.sessions import AsyncSession
+    from graphmill.api.blocking import Client, Graph, Group, Job, Session, connect, local
+    from graphmill.api.client import AsyncClient
+    from graphmill.api.graphs import AsyncGraph
+    from graphmill.api.groups import AsyncGroup
+    from graphmill.api.jobs import AsyncJob
+    from graphmill.api.sessions import AsyncSession
+    from graphmill.requests.items import Item
+    from graphmill.transport.aio import connect_async
 
     __version__: str
 else:
     # Loaded on first use, so that a command starts without NumPy and a script without aiohttp.
     _MODULES = {
-        "connect_async": "aio",
-        "AsyncClient": "client",
-        "AsyncGraph": "graphs",
-        "AsyncGroup": "groups",
-        "AsyncJob": "jobs",
-        "AsyncSession": "sessions",
-        "Item": "items",
+        "connect_async": "transport.aio",
+        "AsyncClient": "api.client",
+        "AsyncGraph": "api.graphs",
+        "AsyncGroup": "api.groups",
+        "AsyncJob": "api.jobs",
+        "AsyncSession": "api.sessions",
+        "Item": "requests.items",
     }
 
     def __getattr__(name: str) -> object:
@@ -80,7 +80,7 @@ else:
             return _import_module("importlib.metadata").version("graphmill")
         if name not in __all__:
             raise AttributeError(f"module 'graphmill' has no attribute {name!r}")
-        value = getattr(_import_module(f"graphmill.{_MODULES.get(name, 'blocking')}"), name)
+        value = getattr(_import_module(f"graphmill.{_MODULES.get(name, 'api.blocking')}"), name)
         globals()[name] = value
         return value
 

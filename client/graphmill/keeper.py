@@ -20,8 +20,8 @@ from pathlib import Path
 
 import psutil
 
-from graphmill import private
-from graphmill.launcher import READY, address
+from graphmill.launcher import private
+from graphmill.launcher.cluster import READY, address
 from graphmill_models import logs
 from graphmill_models.api import fleet
 from graphmill_models.api.basics import Empty

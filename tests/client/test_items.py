@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import graphmill
-from graphmill.items import Packer, Plan
-from graphmill.ops import Arguments
-from graphmill.profiles import Profile
-from graphmill.values import to_array
+from graphmill.api.ops import Arguments
+from graphmill.api.profiles import Profile
+from graphmill.requests.items import Packer, Plan
+from graphmill.transport.values import to_array
 from graphmill_models import limits
 from graphmill_models.api.jobs import Item
 from graphmill_models.errors import InvalidInput

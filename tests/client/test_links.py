@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 import graphmill
-from graphmill.aio import LoopLink
-from graphmill.links import ThreadLink
+from graphmill.transport.aio import LoopLink
+from graphmill.transport.links import ThreadLink
 from graphmill_models.api.basics import Changed, Empty
 from graphmill_models.api.blobs import Receipt, Ticket
 from graphmill_models.errors import InvalidInput, Overloaded, Unauthorized, Unavailable

@@ -3,7 +3,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from graphmill import private
+from graphmill.launcher import private
 from graphmill_models.settings import SchedulerSettings
 
 

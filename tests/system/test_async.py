@@ -111,7 +111,7 @@ def test_large_inputs_are_not_hashed_on_the_event_loop(run, monkeypatch):
         return digest(data)
 
     async def work(client, session, graph):
-        monkeypatch.setattr("graphmill.blobs.digest", noted)
+        monkeypatch.setattr("graphmill.transport.blobs.digest", noted)
         await graph.run({"x": x})
         await graph.submit_many([(x,)])
         await graph.submit_all([graphmill.Item(x)])

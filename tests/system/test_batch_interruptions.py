@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import graphmill
-from graphmill.batch.feeds import Feed
+from graphmill.bulk.feeds import Feed
 from tests.cluster import GRAPHMILL, wait_until
 from tests.exported import Function
 from tests.services import Service, spare_port

@@ -10,15 +10,15 @@ import psutil
 import pytest
 
 import graphmill
-from graphmill import private
-from graphmill.launcher import launch
+from graphmill.launcher import private
+from graphmill.launcher.cluster import launch
 from tests.cluster import GRAPHMILL, wait_until
 from tests.services import Service, alive, clean_environment, family, require, spare_port
 from tests.system import slow
 
 SCRIPT = """
 import threading, time
-from graphmill.launcher import launch
+from graphmill.launcher.cluster import launch
 
 clusters = []
 thread = threading.Thread(target=lambda: clusters.append(launch(devices=["cpu"])))

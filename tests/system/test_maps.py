@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import graphmill
-from graphmill import maps
+from graphmill.api import maps
 from tests.cluster import BAD_INDEX, wait_until
 from tests.system import toys
 from tests.system.toys import row

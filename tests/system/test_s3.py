@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import graphmill
-from graphmill.aio import LoopLink
-from graphmill.links import ThreadLink
+from graphmill.transport.aio import LoopLink
+from graphmill.transport.links import ThreadLink
 from graphmill_models import limits
 from graphmill_models.http.transport import Transport
 from graphmill_models.settings import SchedulerSettings

@@ -11,7 +11,7 @@ from graphmill.cli.display import say
 from graphmill.cli.flags import Token, Url
 
 if TYPE_CHECKING:
-    from graphmill.batch.outputs import Summary
+    from graphmill.bulk.outputs import Summary
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A .pt2 file, or hf:NAME (a hub name or a folder).")
@@ -72,8 +72,8 @@ def run(
 
     Without --url, on a temporary server. After an interruption, the same command carries on.
     """
-    from graphmill.batch import commands
-    from graphmill.batch.progress import reporting
+    from graphmill.bulk import commands
+    from graphmill.bulk.progress import reporting
 
     if detach and output:
         raise typer.BadParameter("with --detach, give -o to `graphmill result` instead")
@@ -100,8 +100,8 @@ def submit(
     token: Token = None,
 ) -> None:
     """Queue a file on a server, and print the id that `graphmill result` takes."""
-    from graphmill.batch import commands
-    from graphmill.batch.progress import reporting
+    from graphmill.bulk import commands
+    from graphmill.bulk.progress import reporting
 
     request = commands.Request(model, input, columns or [], format, encoding)
     with graphmill.connect(url, token) as client, reporting() as reporter:
@@ -118,8 +118,8 @@ def result(
     token: Token = None,
 ) -> None:
     """Collect the result of a job or of a detached run."""
-    from graphmill.batch import commands
-    from graphmill.batch.progress import reporting
+    from graphmill.bulk import commands
+    from graphmill.bulk.progress import reporting
 
     with graphmill.connect(url, token) as client, reporting() as reporter:
         summary = commands.collect(client, target, _file(output), wait, delete, reporter)
@@ -128,7 +128,7 @@ def result(
 
 def cancel(target: Target, delete: Delete = False, url: Url = None, token: Token = None) -> None:
     """Cancel a job, or the unfinished rows of a run."""
-    from graphmill.batch import commands
+    from graphmill.bulk import commands
 
     with graphmill.connect(url, token) as client:
         say(commands.cancel(client, target, delete))

@@ -25,7 +25,7 @@ def doctor(
     say what to check. The exit status is 1 if there is a fault.
     """
     flags = dict(locals())
-    from graphmill.diagnosis import diagnose
+    from graphmill.cli.diagnosis import diagnose
     from graphmill_models.settings import SchedulerSettings, WorkerSettings
 
     settings = read_settings(SchedulerSettings, flags)

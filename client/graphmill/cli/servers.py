@@ -126,19 +126,20 @@ def _become(module: str, settings: "Settings") -> NoReturn:
 def _serve(settings: "SchedulerSettings", workers: "WorkerSettings") -> None:
     from msgspec.structs import replace
 
-    from graphmill import launcher, private
+    from graphmill.launcher import private
+    from graphmill.launcher.cluster import Cluster, free_port, make_home
     from graphmill_models.settings import is_loopback
 
-    home = launcher.make_home(settings.home)
+    home = make_home(settings.home)
     shared = not is_loopback(settings.host)
     own_token = private.secret(home / "token") if shared and not settings.token else None
     settings = replace(
-        settings, token=settings.token or own_token, port=settings.port or launcher.free_port()
+        settings, token=settings.token or own_token, port=settings.port or free_port()
     )
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
-        with launcher.Cluster(settings, workers) as cluster:
+        with Cluster(settings, workers) as cluster:
             _say(f"Graphmill is ready at {cluster.url}, with its data in {home}")
             if shared:
                 _invite(settings, own_token)
@@ -151,7 +152,7 @@ def _serve(settings: "SchedulerSettings", workers: "WorkerSettings") -> None:
 
 
 def _invite(settings: "SchedulerSettings", own_token: str | None) -> None:
-    from graphmill import launcher, private
+    from graphmill.launcher import cluster, private
 
     if own_token:
         _say(f"Its operator token is {own_token}, which is kept in {settings.home / 'token'}")
@@ -159,7 +160,7 @@ def _invite(settings: "SchedulerSettings", own_token: str | None) -> None:
         _say("Workers on other boxes cannot join until redis-server is installed on this one.")
         return
     _say("To add another box's devices, run there:")
-    url = launcher.public_url(settings)
+    url = cluster.public_url(settings)
     _say(f"  GRAPHMILL_TOKEN={own_token or '...'} graphmill worker --url {url}")
 
 

@@ -19,7 +19,7 @@ from sentence_transformers.sentence_transformer.modules import (
     Transformer,
 )
 
-from graphmill.convert import hf
+from graphmill import hf
 from graphmill_models.errors import InvalidGraph, InvalidInput, NotFound
 from tests.client.hf.tiny import MAX_LENGTH, TEXTS, VOCABULARY, save_bert, save_tokenizer, save_vit
 from tests.exported import Built
@@ -225,6 +225,6 @@ def test_a_client_without_the_extra_is_told_to_install_it(classifier, monkeypatc
         raise PackageNotFoundError(name)
 
     codec = hf.open_codec(hf.load(str(classifier)).codec)
-    monkeypatch.setattr("graphmill.convert.hf.repositories.version", absent)
+    monkeypatch.setattr("graphmill.hf.repositories.version", absent)
     with pytest.raises(InvalidGraph, match=r"need transformers: pip install 'graphmill\[hf\]'"):
         codec.encode("A graph that another machine added.")

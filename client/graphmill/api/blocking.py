@@ -1,0 +1,295 @@
+"""The blocking client: each call is its asyncio twin, run to its end on the caller's thread."""
+
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from operator import attrgetter
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from graphmill.api.client import AsyncClient
+from graphmill.api.graphs import AsyncGraph
+from graphmill.api.groups import AsyncGroup
+from graphmill.api.jobs import AsyncJob
+from graphmill.api.sessions import AsyncSession
+from graphmill.api.subscriptions import AsyncSubscription
+from graphmill.transport.links import ThreadLink, finish
+from graphmill_models.api.jobs import GroupInfo, JobInfo
+from graphmill_models.api.sessions import GraphInfo, SessionInfo
+from graphmill_models.graph.signatures import Port, Signature
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+TwinT = TypeVar("TwinT")
+
+
+def connect(
+    url: str | None = None, token: str | None = None, *, patience: float | None = None
+) -> "Client":
+    """A client of the scheduler at `url`. The defaults are `GRAPHMILL_URL` and `GRAPHMILL_TOKEN`.
+
+    A call rides out `patience` seconds of the scheduler's absence, and then raises `Unavailable`.
+    By default that is 60, or 3 until it has first answered.
+    """
+    return Client(AsyncClient(ThreadLink(url, token, patience)))
+
+
+def local(
+    home: str | os.PathLike[str] | None = None, devices: Sequence[str] | None = None
+) -> "Client":
+    """Starts a scheduler, a broker and workers, and gives a client. Closing it stops them.
+
+    `home` keeps the data, which is otherwise temporary. `devices` is as `["cpu", "cpu"]` or
+    `["cuda:0"]`: by default every GPU, else one CPU worker.
+    """
+    from graphmill.launcher.cluster import launch
+
+    cluster = launch(home, devices)
+    link = ThreadLink(cluster.url, cluster.token or "", None)
+    link.owned.callback(cluster.stop)
+    return Client(AsyncClient(link))
+
+
+class _Handle(Generic[TwinT]):
+    def __init__(self, twin: TwinT) -> None:
+        self._twin = twin
+
+    def __repr__(self) -> str:
+        return repr(self._twin)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Handle) and self._twin == other._twin
+
+    def __hash__(self) -> int:
+        return hash(self._twin)
+
+
+class _Attribute(Generic[T]):
+    """The twin's attribute of the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._read = attrgetter(name)
+
+    @overload
+    def __get__(self, handle: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, handle: _Handle[Any], owner: type) -> T: ...
+    def __get__(self, handle: _Handle[Any] | None, owner: type) -> Any:
+        return self if handle is None else self._read(handle._twin)
+
+
+def _plain(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    @wraps(method)
+    def call(self: _Handle[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(self._twin, *args, **kwargs)
+
+    return call
+
+
+def _giving(
+    wrap: Callable[[T], U], method: Callable[Concatenate[Any, P], Awaitable[T]]
+) -> Callable[Concatenate[Any, P], U]:
+    @wraps(method)
+    def call(self: _Handle[Any], /, *args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(finish(method(self._twin, *args, **kwargs)))
+
+    return call
+
+
+def _waiting(
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate[Any, P], T]:
+    return _giving(_same, method)
+
+
+def _iterating(
+    wrap: Callable[[T], U], method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]]
+) -> Callable[Concatenate[Any, P], Generator[U, None, None]]:
+    @wraps(method)
+    def call(self: _Handle[Any], /, *args: P.args, **kwargs: P.kwargs) -> Generator[U, None, None]:
+        values = method(self._twin, *args, **kwargs)
+        try:
+            while True:
+                try:
+                    value = finish(anext(values))
+                except StopAsyncIteration:
+                    return
+                yield wrap(value)
+        finally:
+            finish(values.aclose())
+
+    return call
+
+
+def _same(value: T) -> T:
+    return value
+
+
+def _each(wrap: Callable[[T], U]) -> Callable[[list[T]], list[U]]:
+    return lambda twins: list(map(wrap, twins))
+
+
+def _job_or_value(value: Any) -> Any:
+    return Job(value) if isinstance(value, AsyncJob) else value
+
+
+class Job(_Handle[AsyncJob]):
+    """A handle on a job. The job lives on the scheduler, whatever becomes of the handle."""
+
+    id = _Attribute[str]()
+    cursor = _Attribute[str | None]()
+    snapshot = _Attribute[JobInfo | None]()
+    output = _plain(AsyncJob.output)
+    info = _waiting(AsyncJob.info)
+    status = _waiting(AsyncJob.status)
+    wait = _waiting(AsyncJob.wait)
+    result = _waiting(AsyncJob.result)
+    cancel = _waiting(AsyncJob.cancel)
+    inputs = _waiting(AsyncJob.inputs)
+    dump = _waiting(AsyncJob.dump)
+    profile = _waiting(AsyncJob.profile)
+
+    def retry(self) -> "Job":
+        """Submits a failed or cancelled job anew, and gives the new job."""
+        return Job(finish(self._twin.retry()))
+
+    def add_done_callback(self, fn: Callable[["Job"], object]) -> None:
+        """Calls `fn(job)` on a background thread once it has ended. What `fn` raises is logged."""
+        self._twin.add_done_callback(wraps(fn)(lambda _: fn(self)))
+
+
+class Group(_Handle[AsyncGroup]):
+    """The jobs of one `submit_all`, in order."""
+
+    name = _Attribute[str]()
+    graph = _Attribute[str]()
+    meta = _Attribute[dict[str, str]]()
+    snapshot = _Attribute[GroupInfo]()
+    progress = _waiting(AsyncGroup.progress)
+    entries = _iterating(_same, AsyncGroup.entries)
+    results = _iterating(_same, AsyncGroup.results)
+    cancel = _waiting(AsyncGroup.cancel)
+    delete = _waiting(AsyncGroup.delete)
+
+
+class Subscription(_Handle[AsyncSubscription]):
+    __doc__ = AsyncSubscription.__doc__
+
+    catch_up = _waiting(AsyncSubscription.catch_up)
+    cancel = _plain(AsyncSubscription.cancel)
+
+
+class Graph(_Handle[AsyncGraph]):
+    __doc__ = AsyncGraph.__doc__
+
+    name = _Attribute[str]()
+    snapshot = _Attribute[GraphInfo]()
+    signature = _Attribute[Signature]()
+    inputs = _Attribute[dict[str, Port]]()
+    outputs = _Attribute[dict[str, Port]]()
+    variables = _Attribute[list[str]]()
+    codec = _Attribute[dict[str, str]]()
+    encode = _plain(AsyncGraph.encode)
+    decode = _plain(AsyncGraph.decode)
+    info = _waiting(AsyncGraph.info)
+    build = _giving(Job, AsyncGraph.build)
+    submit = _giving(Job, AsyncGraph.submit)
+    run = _waiting(AsyncGraph.run)
+    submit_many = _giving(_each(Job), AsyncGraph.submit_many)
+    map = _iterating(_same, AsyncGraph.map)
+    submit_all = _giving(Group, AsyncGraph.submit_all)
+    summaries = _waiting(AsyncGraph.summaries)
+
+    @property
+    def needs_rebuild(self) -> bool:
+        """Whether it was never built, or a variable's format has changed since."""
+        return finish(self._twin.needs_rebuild)
+
+    @property
+    def steps(self) -> int:
+        """How many of its jobs have succeeded."""
+        return finish(self._twin.steps)
+
+
+def _session(twin: AsyncSession) -> "Session":
+    return Session(twin)
+
+
+class Session(_Handle[AsyncSession]):
+    __doc__ = AsyncSession.__doc__
+
+    name = _Attribute[str]()
+    snapshot = _Attribute[SessionInfo]()
+    info = _waiting(AsyncSession.info)
+    add_graph = _giving(Graph, AsyncSession.add_graph)
+    copy_graph = _giving(Graph, AsyncSession.copy_graph)
+    graph = _giving(Graph, AsyncSession.graph)
+    graphs = _giving(_each(Graph), AsyncSession.graphs)
+    remove_graph = _waiting(AsyncSession.remove_graph)
+    group = _giving(Group, AsyncSession.group)
+    fork = _giving(_session, AsyncSession.fork)
+    variables = _waiting(AsyncSession.variables)
+    get_variable = _giving(_job_or_value, AsyncSession.get_variable)
+    set_variable = _giving(_job_or_value, AsyncSession.set_variable)
+    load_variables = _giving(_job_or_value, AsyncSession.load_variables)
+    save_variables = _giving(_job_or_value, AsyncSession.save_variables)
+    checkpoint = _giving(_job_or_value, AsyncSession.checkpoint)
+    checkpoints = _waiting(AsyncSession.checkpoints)
+    restore = _giving(_job_or_value, AsyncSession.restore)
+    delete_checkpoint = _giving(_job_or_value, AsyncSession.delete_checkpoint)
+    on = _giving(Subscription, AsyncSession.on)
+    submit_op = _giving(Job, AsyncSession.submit_op)
+    run_op = _waiting(AsyncSession.run_op)
+    set_dump = _waiting(AsyncSession.set_dump)
+    clear_dump = _waiting(AsyncSession.clear_dump)
+    pause = _waiting(AsyncSession.pause)
+    resume = _waiting(AsyncSession.resume)
+    close = _waiting(AsyncSession.close)
+    delete = _waiting(AsyncSession.delete)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        finish(self._twin.__aexit__(*details))
+
+    @contextmanager
+    def stream(self) -> Iterator[str]:
+        """Jobs given `stream=` run in order, by preference on one worker and device stream."""
+        opened = self._twin.stream()
+        name = finish(opened.__aenter__())
+        try:
+            yield name
+        finally:
+            finish(opened.__aexit__(None, None, None))
+
+
+class Client(_Handle[AsyncClient]):
+    """A connection to a scheduler, from `connect` or `local`. Threads may share it."""
+
+    url = _Attribute[str]()
+    session = _giving(Session, AsyncClient.session)
+    find_session = _giving(Session, AsyncClient.find_session)
+    sessions = _giving(_each(Session), AsyncClient.sessions)
+    job = _giving(Job, AsyncClient.job)
+    jobs = _giving(_each(Job), AsyncClient.jobs)
+    finished = _iterating(Job, AsyncClient.finished)
+    cancel_jobs = _waiting(AsyncClient.cancel_jobs)
+    retry_jobs = _giving(_each(Job), AsyncClient.retry_jobs)
+    workers = _waiting(AsyncClient.workers)
+    drain = _waiting(AsyncClient.drain)
+    resume = _waiting(AsyncClient.resume)
+    evict = _waiting(AsyncClient.evict)
+    tokens = _waiting(AsyncClient.tokens)
+    create_token = _waiting(AsyncClient.create_token)
+    revoke_token = _waiting(AsyncClient.revoke_token)
+    tenants = _waiting(AsyncClient.tenants)
+    set_tenant = _waiting(AsyncClient.set_tenant)
+    close = _waiting(AsyncClient.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()

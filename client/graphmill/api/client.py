@@ -1,0 +1,192 @@
+"""The client: sessions, jobs across them, and the fleet."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from typing import Any, Self
+
+from graphmill.api.jobs import AsyncJob
+from graphmill.api.sessions import AsyncSession
+from graphmill.requests.arguments import checked, fresh_key, listed, parse_options
+from graphmill.transport.links import Link
+from graphmill_models import limits
+from graphmill_models.api import fleet, jobs, sessions
+from graphmill_models.api.basics import Empty
+from graphmill_models.api.routes import Role
+from graphmill_models.ids import DEFAULT_TENANT, check_name, job_number
+from graphmill_models.options import SessionOptions
+
+
+class AsyncClient:
+    """A connection to a scheduler, from `connect_async`. Tasks of one event loop may share it."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.url = link.url
+
+    def __repr__(self) -> str:
+        return f"<Client of {self.url}{', closed' if self._link.closed else ''}>"
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *details: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Makes the callbacks that are due, and disconnects. Submitted jobs go on."""
+        await self._link.close()
+
+    async def session(self, /, name: str, create: bool = True, **options: Any) -> AsyncSession:
+        """Creates or reopens a session. Options given again must agree with the stored ones.
+
+        They are `device`, `max_format_changes`, `checkpoint_every`, and defaults for the options
+        of its graphs and jobs.
+        """
+        request = sessions.OpenSession(parse_options(SessionOptions, options), bool(create))
+        name = check_name("session", name)
+        info = await self._link.call(sessions.OPEN_SESSION, request, session=name)
+        return AsyncSession(self._link, info)
+
+    async def find_session(self, name: str) -> AsyncSession:
+        """A session as it is: neither created, nor reopened if it is closed."""
+        name = check_name("session", name)
+        info = await self._link.call(sessions.GET_SESSION, Empty(), session=name)
+        return AsyncSession(self._link, info)
+
+    async def sessions(self) -> list[AsyncSession]:
+        """All of this tenant's sessions, closed ones too, by name."""
+        request, found = sessions.ListSessions(), []
+        while True:
+            page = await self._link.call(sessions.LIST_SESSIONS, request)
+            found += [AsyncSession(self._link, info) for info in page.sessions]
+            if page.next is None:
+                return found
+            request.after = page.next
+
+    async def job(self, id: str) -> AsyncJob:
+        """The job with that id, whoever submitted it. Raises `NotFound` if there is none."""
+        job = AsyncJob(self._link, _job_id(id))
+        await job.info()
+        return job
+
+    async def jobs(
+        self,
+        session: str | None = None,
+        graph: str | None = None,
+        status: str | None = None,
+        tags: str | Sequence[str] | None = None,
+        *,
+        limit: int | None = None,
+    ) -> list[AsyncJob]:
+        """The jobs that match, newest first. A job must have all of `tags`."""
+        request = checked(jobs.ListJobs, **_selection(session, graph, status, tags))
+        found: list[AsyncJob] = []
+        while limit is None or len(found) < limit:
+            wanted = limits.PAGE_SIZE if limit is None else limit - len(found)
+            request.limit = min(limits.PAGE_SIZE, wanted)
+            page = await self._link.call(jobs.LIST_JOBS, request)
+            found += [AsyncJob(self._link, info.id, snapshot=info) for info in page.jobs]
+            if page.next is None:
+                break
+            request.after = page.next
+        return found
+
+    async def finished(
+        self, session: str | None = None, after: str | None = None
+    ) -> AsyncGenerator[AsyncJob, None]:
+        """An endless feed of jobs as they end. Pass a job's `cursor` as `after` to resume."""
+        request = checked(jobs.Feed, session=_name(session), after=after, wait=limits.POLL_SECONDS)
+        while True:
+            page = await self._link.call(jobs.FEED, request)
+            for info in page.jobs:
+                yield AsyncJob(self._link, info.id, snapshot=info)
+            request.after = page.next
+
+    async def cancel_jobs(
+        self,
+        session: str | None = None,
+        graph: str | None = None,
+        status: str | None = None,
+        tags: str | Sequence[str] | None = None,
+    ) -> int:
+        """Cancels every job that matches and has not ended. Gives how many."""
+        selection = checked(jobs.Selection, **_selection(session, graph, status, tags))
+        return (await self._link.call(jobs.CANCEL_MANY, selection)).count
+
+    async def retry_jobs(self, failed: Iterable[Any]) -> list[AsyncJob]:
+        """Submits failed or cancelled jobs, or their ids, anew. Gives the new jobs, in order."""
+        ids = [_job_id(getattr(job, "id", job)) for job in listed(failed)]
+        new: list[str] = []
+        for at in range(0, len(ids), limits.PAGE_SIZE):
+            request = jobs.Retry(ids[at : at + limits.PAGE_SIZE], fresh_key())
+            new += (await self._link.call(jobs.RETRY, request)).ids
+        return [AsyncJob(self._link, job) for job in new]
+
+    async def workers(self) -> list[fleet.WorkerInfo]:
+        """The live workers, each with its device, state, memory and contexts."""
+        return (await self._link.call(fleet.LIST_WORKERS, Empty())).workers
+
+    async def drain(self, id: str) -> None:
+        """Has a worker finish its batch, checkpoint its sessions, and take no more jobs."""
+        await self._link.call(fleet.DRAIN, Empty(), worker=id)
+
+    async def resume(self, id: str) -> None:
+        """Undoes `drain`."""
+        await self._link.call(fleet.RESUME, Empty(), worker=id)
+
+    async def evict(self, id: str, session: str | None = None) -> None:
+        """Has a worker free the memory of one session, or of all. They return on demand."""
+        await self._link.call(fleet.EVICT, checked(fleet.Evict, session=_name(session)), worker=id)
+
+    async def tokens(self) -> list[fleet.TokenInfo]:
+        """The tokens that are in force, without their secrets."""
+        return (await self._link.call(fleet.LIST_TOKENS, Empty())).tokens
+
+    async def create_token(
+        self, role: Role = "client", tenant: str = DEFAULT_TENANT, label: str | None = None
+    ) -> fleet.TokenInfo:
+        """A new token. Its `secret` is in this record, and is never shown again."""
+        request = checked(fleet.CreateToken, role=role, tenant=tenant, label=label)
+        return await self._link.call(fleet.CREATE_TOKEN, request)
+
+    async def revoke_token(self, id: str) -> None:
+        """Ends a token's access."""
+        await self._link.call(fleet.REVOKE_TOKEN, Empty(), token=id)
+
+    async def tenants(self) -> list[fleet.TenantInfo]:
+        """Each tenant's weight, limits and use."""
+        return (await self._link.call(fleet.LIST_TENANTS, Empty())).tenants
+
+    async def set_tenant(
+        self,
+        name: str,
+        *,
+        weight: float | None = None,
+        max_waiting: int | None = None,
+        max_bytes: int | None = None,
+    ) -> fleet.TenantInfo:
+        """Sets a tenant's share of device time, or its limits on waiting jobs and stored bytes."""
+        request = checked(
+            fleet.SetTenant, weight=weight, max_waiting=max_waiting, max_bytes=max_bytes
+        )
+        return await self._link.call(fleet.SET_TENANT, request, tenant=check_name("tenant", name))
+
+
+def _job_id(id: object) -> str:
+    job_number(str(id))
+    return str(id)
+
+
+def _name(handle_or_name: object) -> object:
+    return getattr(handle_or_name, "name", handle_or_name)
+
+
+def _selection(session: object, graph: object, status: object, tags: object) -> dict[str, Any]:
+    return {
+        "session": _name(session),
+        "graph": _name(graph),
+        "status": status,
+        "tags": listed(tags),
+    }

@@ -1,0 +1,256 @@
+"""A graph in a session, and the ways to submit jobs to it."""
+
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from contextlib import aclosing
+from functools import cached_property
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from graphmill.api import groups
+from graphmill.api.handles import Handle
+from graphmill.api.jobs import AsyncJob, accepted_job, poll_seconds
+from graphmill.api.maps import Pipeline
+from graphmill.requests.arguments import check_errors, checked, fresh_key
+from graphmill.requests.items import Packed, Packer, Plan
+from graphmill.requests.submissions import Target, take_chunk
+from graphmill.transport.blobs import fetch
+from graphmill.transport.links import Inputs, Link
+from graphmill.transport.values import Arrays, dtype_name, to_array
+from graphmill_models.api import jobs as api
+from graphmill_models.api.basics import Empty
+from graphmill_models.api.sessions import GET_GRAPH, GraphInfo
+from graphmill_models.api.variables import SUMMARIES, ReadSummaries
+from graphmill_models.arrays import Array
+from graphmill_models.errors import InvalidInput
+from graphmill_models.graph.signatures import Port, Signature
+from graphmill_models.ids import check_name
+from graphmill_models.tensors import TensorSpec
+
+if TYPE_CHECKING:
+    from graphmill.hf import Codec
+
+T = TypeVar("T")
+
+
+class AsyncGraph(Handle):
+    """A handle on the graph of one name. If the graph is replaced, the handle follows.
+
+    Inputs are a mapping by name, a tuple by position, or one tensor. Job options are `priority`,
+    `deadline`, `time_limit`, `key`, `tags`, `keep_for`, `seed`, `lr`, `stream` and `profile`.
+    """
+
+    def __init__(self, link: Link, session: str, info: GraphInfo) -> None:
+        self._link = link
+        self._target = Target(link, session, info.name)
+        self._path: dict[str, Any] = {"session": session, "graph": info.name}
+        self._packer = Packer(info.signature)
+        self.name = info.name
+        self.snapshot = info
+        """Its record as last read."""
+
+    def __repr__(self) -> str:
+        def ports(named: dict[str, Port]) -> str:
+            return ", ".join(f"{name}: {port}" for name, port in named.items())
+
+        name = f"{self._target.session}.{self.name}"
+        return f"<Graph {name} ({ports(self.inputs)}) -> ({ports(self.outputs)})>"
+
+    def _address(self) -> tuple[str, ...]:
+        return self._link.url, *self._path.values()
+
+    @property
+    def signature(self) -> Signature:
+        return self.snapshot.signature
+
+    @property
+    def inputs(self) -> dict[str, Port]:
+        """Each input's `dtype` and `shape`, in positional order. A dynamic size is text."""
+        return {port.name: port for port in self.signature.inputs}
+
+    @property
+    def outputs(self) -> dict[str, Port]:
+        return {port.name: port for port in self.signature.outputs}
+
+    @property
+    def variables(self) -> list[str]:
+        """The names of the session's variables that it holds."""
+        return self.snapshot.variables
+
+    @property
+    def codec(self) -> dict[str, str]:
+        """What an `hf:` graph's `encode` and `decode` are made from. Empty for other graphs."""
+        return self.snapshot.codec
+
+    @property
+    async def needs_rebuild(self) -> bool:
+        """Whether it was never built, or a variable's format has changed since."""
+        return (await self.info()).needs_rebuild
+
+    @property
+    async def steps(self) -> int:
+        """How many of its jobs have succeeded."""
+        return (await self.info()).steps
+
+    async def info(self) -> GraphInfo:
+        """Its signature, its options with defaults filled in, and its state."""
+        info = await self._link.call(GET_GRAPH, Empty(), **self._path)
+        if info.signature != self._packer.signature:
+            self._packer = Packer(info.signature)
+        if info.codec != self.codec:
+            vars(self).pop("_open_codec", None)
+        self.snapshot = info
+        return info
+
+    def encode(self, item: Any) -> Arrays:
+        """On an `hf:` graph, the inputs for a text, a pair of texts or an image."""
+        return self._open_codec.encode(item)
+
+    def decode(self, result: Mapping[str, Array], item: Any = None) -> Any:
+        """On an `hf:` graph, a result's label, entities or vector. `item` is what was encoded."""
+        return self._open_codec.decode(result, item)
+
+    @cached_property
+    def _open_codec(self) -> "Codec":
+        if not self.codec:
+            raise InvalidInput(f"only an hf: graph can encode and decode; {self.name!r} is not one")
+        from graphmill.hf import open_codec
+
+        return open_codec(self.codec)
+
+    async def build(self, inputs: Any = None) -> AsyncJob:
+        """Queues a build for real inputs or `TensorSpec`s. Optional: a run builds when it must."""
+        specs = None
+        if inputs is not None:
+            await self.info()
+            given = zip(self.signature.inputs, self._packer.ordered(inputs), strict=True)
+            specs = {port.name: _spec(port, value) for port, value in given}
+        request = api.SubmitBuild(specs, fresh_key())
+        return accepted_job(self._link, await self._link.call(api.BUILD, request, **self._path))
+
+    async def submit(self, /, inputs: Any = None, **options: Any) -> AsyncJob:
+        """Returns once the job is durable."""
+        return await self._submit(inputs, options, wait=0)
+
+    async def run(
+        self, /, inputs: Any = None, *, timeout: float | None = None, **options: Any
+    ) -> Arrays:
+        """Submits a job and waits for its result."""
+        began = monotonic()
+        job = await self._submit(inputs, options, poll_seconds(timeout))
+        arrays: Arrays = await job.result(
+            None if timeout is None else timeout - (monotonic() - began)
+        )
+        return arrays
+
+    async def submit_many(self, /, inputs: Iterable[Any], **options: Any) -> list[AsyncJob]:
+        """One job an item, in order. If any item's inputs are wrong, none is submitted.
+
+        A list given for `seed`, `lr` or `key` has one value an item.
+        """
+        elements, plan = list(_several(inputs)), Plan(options, many=True)
+        plan.check_count(len(elements))
+
+        def pack(packer: Packer, index: int) -> Packed:
+            try:
+                return packer.pack(elements[index], plan.item(index))
+            except InvalidInput as error:
+                raise InvalidInput(f"item {index}: {error}") from None
+
+        ids: list[str] = []
+
+        async def attempt(packer: Packer) -> None:
+            rest = range(len(ids), len(elements))
+            waiting = await self._link.offload(lambda: deque(pack(packer, at) for at in rest))
+            while waiting:
+                template = api.Submit([], plan.options)
+                ids.extend((await self._target.submit(take_chunk(waiting), template)).ids)
+
+        await self._with_current_signature(attempt)
+        return [AsyncJob(self._link, job) for job in ids]
+
+    async def map(
+        self, /, inputs: Inputs, *, errors: Literal["raise", "return"] = "raise", **options: Any
+    ) -> AsyncGenerator[Any, None]:
+        """Results in order, with bounded memory: the fast way through many inputs.
+
+        `errors="return"` yields a failed job's error in its place. Leaving early cancels the jobs
+        that are outstanding, unless they have keys.
+        """
+        check_errors(errors)
+        plan, source = Plan(options, many=True), self._link.each(_several(inputs))
+        max_batch = (await self.info()).options.max_batch or 1
+        pipeline = Pipeline(
+            self._target, self._packer, plan, max_batch=max_batch, strict=errors == "raise"
+        )
+        async with aclosing(pipeline.results(source)) as results:
+            async for result in results:
+                yield result
+
+    async def submit_all(
+        self,
+        /,
+        inputs: Inputs,
+        name: str | None = None,
+        *,
+        meta: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> groups.AsyncGroup:
+        """Streams any number of jobs into a named group, and returns once all are durable.
+
+        Called again with that name and the same inputs, it carries on where it stopped. An item
+        whose inputs are wrong becomes a failed job in its place. `meta` is stored with the group.
+        """
+        plan, inputs = Plan(options, many=True), _several(inputs)
+        name = check_name("group", f"group-{fresh_key()}" if name is None else name)
+        request = checked(api.OpenGroup, graph=self.name, meta=meta)
+        session = self._target.session
+        await self.info()
+        info = await self._link.call(api.OPEN_GROUP, request, session=session, group=name)
+        if not info.sealed:
+            info = await groups.fill(self._target, self._packer, plan, info, inputs)
+        return groups.AsyncGroup(self._link, session, info)
+
+    async def summaries(self, after: int | None = None) -> dict[int, Arrays]:
+        """The kept values of its `summary` outputs, by step: the loss curve."""
+        request = checked(ReadSummaries, after=after)
+        steps = {}
+        while events := (await self._link.call(SUMMARIES, request, **self._path)).events:
+            for event in events:
+                steps[event.step] = await fetch(self._link, event.values)
+            request.after = events[-1].step
+        return steps
+
+    async def _submit(self, inputs: Any, options: Mapping[str, Any], wait: float) -> AsyncJob:
+        plan = Plan(options, many=False)
+
+        async def attempt(packer: Packer) -> api.Accepted:
+            chunk = [await self._link.prepare(inputs, lambda: packer.pack(inputs, plan.item(0)))]
+            return await self._target.submit(chunk, api.Submit([], plan.options, wait=wait))
+
+        return accepted_job(self._link, await self._with_current_signature(attempt))
+
+    async def _with_current_signature(self, attempt: Callable[[Packer], Awaitable[T]]) -> T:
+        """A refusal may only mean that the graph was replaced since this handle last read it."""
+        packer = self._packer
+        try:
+            return await attempt(packer)
+        except InvalidInput:
+            await self.info()
+            if self._packer is packer:
+                raise
+        return await attempt(self._packer)
+
+
+def _several(inputs: T) -> T:
+    if isinstance(inputs, Mapping | str) or not isinstance(inputs, Iterable | AsyncIterable):
+        raise InvalidInput(
+            f"expected an iterable with one job's inputs an element; got a {type(inputs).__name__}"
+        )
+    return inputs
+
+
+def _spec(port: Port, value: Any) -> TensorSpec:
+    if isinstance(value, TensorSpec):
+        return checked(TensorSpec, shape=value.shape, dtype=dtype_name(value.dtype))
+    return TensorSpec(to_array(f"input {port.name!r}", value, port.dtype).shape, port.dtype)

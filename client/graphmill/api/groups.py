@@ -1,0 +1,124 @@
+"""Named groups of jobs, which one client can submit and any client can collect."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from graphmill.api.handles import Handle
+from graphmill.api.jobs import error_of
+from graphmill.requests.arguments import check_errors, checked
+from graphmill.requests.items import Packer, Plan
+from graphmill.requests.submissions import CHUNK_BYTES, CHUNK_JOBS, Sender, Target
+from graphmill.transport.blobs import fetch
+from graphmill.transport.links import Inputs, Link
+from graphmill.transport.values import Arrays
+from graphmill_models import limits
+from graphmill_models.api import jobs as api
+from graphmill_models.api.basics import Empty
+from graphmill_models.errors import Error
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """How one of a group's jobs ended. It has a `result` or an `error`."""
+
+    id: str
+    note: bytes
+    result: Arrays | None
+    error: Error | None
+    reason: str | None
+    """The error's message, without the job's id."""
+
+
+class AsyncGroup(Handle):
+    """The jobs of one `submit_all`, in order."""
+
+    def __init__(self, link: Link, session: str, info: api.GroupInfo) -> None:
+        self._link = link
+        self._path: dict[str, Any] = {"session": session, "group": info.name}
+        self.name, self.graph, self.meta = info.name, info.graph, info.meta
+        self.snapshot = info
+
+    def __repr__(self) -> str:
+        return f"<Group {self.name!r} of graph {self.graph!r}: {self.snapshot.submitted} jobs>"
+
+    def _address(self) -> tuple[str, ...]:
+        return self._link.url, *self._path.values()
+
+    async def progress(self) -> api.GroupInfo:
+        """How many jobs are `submitted`, `succeeded`, `failed` and `cancelled`."""
+        self.snapshot = info = await self._link.call(api.GET_GROUP, Empty(), **self._path)
+        return info
+
+    async def entries(self, start: int = 0) -> AsyncGenerator[Entry, None]:
+        """Each job's note with its result or error, in order, waiting for those not yet ended."""
+        request = checked(api.ReadGroup, start=start, wait=limits.POLL_SECONDS)
+        while True:
+            page = await self._link.call(api.READ_GROUP, request, **self._path)
+            for result in page.results:
+                if error := error_of(result):
+                    reason = result.error.error if result.error else str(result.status)
+                    yield Entry(result.id, result.note, None, error, reason)
+                else:
+                    outputs = await fetch(self._link, result.outputs)
+                    yield Entry(result.id, result.note, outputs, None, None)
+            if page.done:
+                return
+            request.start += len(page.results)
+
+    async def results(
+        self, start: int = 0, errors: Literal["raise", "return"] = "raise"
+    ) -> AsyncGenerator[Any, None]:
+        """Results in order. `errors="return"` yields a failed job's error in its place."""
+        check_errors(errors)
+        async with aclosing(self.entries(start)) as entries:
+            async for entry in entries:
+                if entry.error and errors == "raise":
+                    raise entry.error
+                yield entry.error or entry.result
+
+    async def cancel(self) -> int:
+        """Cancels the jobs that have not ended, and takes no more. Gives how many it cancelled."""
+        return (await self._link.call(api.CANCEL_GROUP, Empty(), **self._path)).count
+
+    async def delete(self) -> None:
+        """Cancels its jobs and drops their results, which frees its name."""
+        await self._link.call(api.DELETE_GROUP, Empty(), **self._path)
+
+
+async def fill(
+    target: Target, packer: Packer, plan: Plan, info: api.GroupInfo, inputs: Inputs
+) -> api.GroupInfo:
+    """Submits those of `inputs` that the group does not have yet, and seals it."""
+    link = target.link
+    room = link.signal()
+    template = api.Submit([], plan.options, invalid="fail", group=info.name, start=info.submitted)
+    sender = Sender(target, packer, plan, template, lambda _: room.set(), room.set)
+    size = 0
+    try:
+        try:
+            async for element in link.each(inputs):
+                if size >= info.submitted:
+                    await sender.add(element)
+                size += 1
+                while _is_full(sender) and not sender.task.done:
+                    await room.wait()
+                if sender.task.done:
+                    break
+        except Exception:
+            # What was read before the source failed is kept, for the next call to carry on from.
+            sender.complete()
+            await sender.task.wait()
+            raise
+        sender.complete()
+        await sender.task.join()
+    finally:
+        sender.abandon()
+    seal = api.SealGroup(size)
+    return await link.call(api.SEAL_GROUP, seal, session=target.session, group=info.name)
+
+
+def _is_full(sender: Sender) -> bool:
+    jobs, size = sender.added - sender.sent, sender.added_bytes - sender.sent_bytes
+    return jobs >= 3 * CHUNK_JOBS or (jobs > 1 and size >= 3 * CHUNK_BYTES)

@@ -1,0 +1,212 @@
+"""`map`: a window of jobs that slides over the caller's inputs.
+
+Three parties overlap. The caller's own thread or task reads the inputs and hands out results, so
+an iterator that is tied to its thread works. A sender submits, and a collector awaits.
+"""
+
+import logging
+import sys
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from time import monotonic
+from typing import Any
+
+from graphmill.api.jobs import error_of
+from graphmill.requests.items import Packer, Plan
+from graphmill.requests.submissions import Sender, Target
+from graphmill.transport.blobs import fetch
+from graphmill.transport.links import Link, Task
+from graphmill.transport.values import Arrays
+from graphmill_models import limits
+from graphmill_models.api.jobs import AWAIT, CANCEL_MANY, Await, Result, Selection, Submit
+from graphmill_models.errors import Error, Unavailable
+
+log = logging.getLogger("graphmill")
+
+MIN_WINDOW, MAX_WINDOW = 512, 8192
+"""Jobs outstanding: a second's worth, and enough for the scheduler to group them by length."""
+WINDOW_BYTES = 128 * limits.MIB
+
+_REPLY_JOBS, _REPLY_BYTES = 2048, 8 * limits.MIB
+_GATHER_SECONDS = 0.05
+_TURN_SECONDS = 0.01
+_LINGER = 0.1
+"""The share of a slow source's time that may go to waiting for results before it is read again."""
+_ABANDON_SECONDS = 10.0
+
+
+class Collector:
+    """Turns ids into results, in order, staying about one reply ahead of the caller."""
+
+    def __init__(self, link: Link, on_change: Callable[[], None]) -> None:
+        self._link, self._on_change = link, on_change
+        self._pending: list[str] = []
+        self._early: dict[str, Result] = {}
+        self._span = 64
+        self._wake = link.signal()
+        self._stopped = False
+        self._counted, self._counted_since = 0, monotonic()
+        self.per_second = 0
+        self.ready: deque[Result] = deque()
+        self.task = Task(link, self._collect(), on_change)
+
+    def expect(self, ids: list[str]) -> None:
+        self._pending += ids
+        self._wake.set()
+
+    def take(self) -> Result:
+        result = self.ready.popleft()
+        if len(self.ready) in (0, self._span // 2):
+            self._wake.set()
+        return result
+
+    def stop(self) -> list[str]:
+        """Gives the jobs that are not known to have ended."""
+        self._stopped = True
+        self._wake.set()
+        return [job for job in self._pending.copy() if job not in self._early]
+
+    async def _collect(self) -> None:
+        stalled = False
+        while not self._stopped:
+            if not self._pending or len(self.ready) >= self._span:
+                await self._wake.wait()
+                continue
+            if stalled:
+                request = Await(self._pending[:1], limits.POLL_SECONDS)
+            else:
+                ids = [job for job in self._pending[: self._span] if job not in self._early]
+                request = Await(ids, _GATHER_SECONDS)
+            stalled = not self._file((await self._link.call(AWAIT, request)).results)
+
+    def _file(self, results: list[Result]) -> int:
+        """Gives how many became ready."""
+        early = self._early
+        early.update({result.id: result for result in results})
+        count = 0
+        for job in self._pending:
+            if job not in early:
+                break
+            self.ready.append(early.pop(job))
+            count += 1
+        del self._pending[:count]
+        if count:
+            self._measure(results)
+            self._on_change()
+        return count
+
+    def _measure(self, results: list[Result]) -> None:
+        size = sum(len(tensor.data or b"") for tensor in results[-1].outputs.values())
+        self._span = max(16, min(_REPLY_JOBS, _REPLY_BYTES // (size + 1)))
+        self._counted += len(results)
+        self.per_second = max(self.per_second, self._counted)
+        if (now := monotonic()) - self._counted_since > 1:
+            self.per_second, self._counted, self._counted_since = self._counted, 0, now
+
+
+class Pipeline:
+    def __init__(
+        self, target: Target, packer: Packer, plan: Plan, *, max_batch: int, strict: bool
+    ) -> None:
+        self._link, self._strict, self._keyed = target.link, strict, plan.keyed
+        self._wake = self._link.signal()
+        self._collector = Collector(self._link, self._wake.set)
+        template = Submit([], plan.options, invalid="fail")
+        self._sender = Sender(
+            target, packer, plan, template, self._collector.expect, self._wake.set
+        )
+        self._least = max(MIN_WINDOW, 4 * max_batch)
+        self._window = min(MAX_WINDOW, self._least)
+        self._sizes: deque[int] = deque()
+        """Of each item that was read, and whose result has not been handed out."""
+        self._bytes = 0
+        self._reading, self._abandoned = True, False
+        self._fault: Exception | None = None
+
+    async def results(self, source: AsyncIterator[Any]) -> AsyncGenerator[Arrays | Error, None]:
+        link, collector, sizes = self._link, self._collector, self._sizes
+        link.on_close.add(self._abandon)
+        try:
+            while self._reading or sizes:
+                turn, linger = await self._read(source)
+                began = monotonic()
+                while sizes:
+                    hungry = self._has_room(0.75)
+                    if not collector.ready:
+                        if await self._wait(began + linger if hungry else None):
+                            continue
+                        break
+                    if hungry and monotonic() - began > turn:
+                        break
+                    result = collector.take()
+                    self._bytes -= sizes.popleft()
+                    if (error := error_of(result)) is None:
+                        yield await fetch(link, result.outputs)
+                    elif self._strict:
+                        raise error
+                    else:
+                        yield error
+            if self._fault:
+                raise self._fault
+        finally:
+            await self._abandon()
+
+    def _has_room(self, share: float) -> bool:
+        count = len(self._sizes)
+        within = count < share * self._window and self._bytes < share * WINDOW_BYTES
+        return self._reading and (within or count < 2)
+
+    async def _read(self, source: AsyncIterator[Any]) -> tuple[float, float]:
+        """Reads for one turn. Gives the seconds to hand out results for, and to wait for them."""
+        self._window = min(MAX_WINDOW, max(self._least, self._collector.per_second))
+        began = now = before = monotonic()
+        while now - began < _TURN_SECONDS and self._has_room(1):
+            try:
+                size = await self._sender.add(await anext(source), strict=self._strict)
+            except Exception as error:
+                # The results of earlier items come first, as they would from the built-in map.
+                self._fault = None if isinstance(error, StopAsyncIteration) else error
+                self._reading = False
+                self._sender.complete()
+                break
+            self._sizes.append(size)
+            self._bytes += size
+            before, now = now, monotonic()
+        return max(_TURN_SECONDS, now - began), (now - before) * _LINGER
+
+    async def _wait(self, until: float | None) -> bool:
+        """Waits for news, or gives False if the time is up."""
+        if self._abandoned:
+            raise Unavailable("the client was closed in the middle of a map")
+        self._collector.task.check()
+        if self._sender.sent == self._sender.added - len(self._sizes):
+            self._sender.task.check()
+        if until is not None and until - monotonic() < 0.001:
+            return False
+        await self._wake.wait(None if until is None else until - monotonic())
+        return True
+
+    async def _abandon(self) -> None:
+        """Cancels the jobs whose results nobody will now read."""
+        if self._abandoned:
+            return
+        self._abandoned = True
+        self._wake.set()
+        self._link.on_close.discard(self._abandon)
+        self._sender.abandon()
+        # An interpreter that is exiting has frozen the sender's thread.
+        if self._sizes and not sys.is_finalizing():
+            await self._sender.task.wait(_ABANDON_SECONDS)
+        ids = self._collector.stop()
+        # Jobs with keys are left for the next call with those keys to find.
+        if self._sizes and not self._keyed:
+            await self._cancel(ids)
+
+    async def _cancel(self, ids: list[str]) -> None:
+        try:
+            # Newest first, so that no training step starts because one before it was cancelled.
+            for at in reversed(range(0, len(ids), limits.JOBS_PER_REQUEST)):
+                chosen = Selection(ids=ids[at : at + limits.JOBS_PER_REQUEST])
+                await self._link.call(CANCEL_MANY, chosen, patience=0)
+        except Error as error:
+            log.warning("could not cancel the %d jobs of an abandoned map: %s", len(ids), error)

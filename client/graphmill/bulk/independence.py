@@ -1,0 +1,88 @@
+"""Checks by trial that a model treats each row alone, which its shapes cannot show."""
+
+import secrets
+from dataclasses import replace
+
+import numpy as np
+
+from graphmill import Client, Graph
+from graphmill.bulk.feeds import Feed, Inputs
+from graphmill.bulk.models import Model
+from graphmill.bulk.tensors import row_size
+from graphmill.files.tables import widened
+from graphmill_models.arrays import Array
+from graphmill_models.errors import InvalidInput, JobFailed
+
+TRIAL_ROWS = 4
+TRIAL_SECONDS = 60.0
+
+_MIXES = "The model's answer for a row depends on the other rows, or is random (no .eval()?)"
+
+
+def checked(client: Client, model: Model, feed: Feed) -> Feed:
+    """The same feed, or one that keeps the rows together, as PyTorch would."""
+    size, count = row_size(model.signature), feed.table.count
+    fills_jobs = isinstance(size, int) and count % size == 0
+    if not feed.separable or count < 2 or size == 1:
+        return feed
+    most = size if isinstance(size, int) else model.signature.largest_batch or count
+    try:
+        if _independent(client, model, feed, min(TRIAL_ROWS, most)):
+            return feed
+    except TimeoutError:
+        notice = "No worker was free to check that the model treats each row alone"
+        return replace(feed, notices=[*feed.notices, notice])
+    feed = replace(feed, separable=[])
+    if fills_jobs:
+        return feed
+    if isinstance(size, int):
+        notice = f"{_MIXES}. The last batch is filled up to {size} with copies of its last row"
+        return replace(feed, notices=[*feed.notices, notice])
+    rows = min(count, most)
+    notices = [*feed.notices, f"{_MIXES}, so {rows:,} rows run as one batch"]
+    return replace(feed, rows_per_job=rows, options={}, notices=notices)
+
+
+def _independent(client: Client, model: Model, feed: Feed, rows: int) -> bool:
+    if not any(worker.state == "active" for worker in client.workers()):
+        raise TimeoutError
+    parts = feed.sample(rows)
+    if len(parts) < 2:
+        return True
+    # In a session of its own, because a trial may change the model's buffers.
+    session = client.session(f"trial-{secrets.token_hex(6)}")
+    try:
+        graph = session.add_graph("model", model.source, priority=1)
+        alone = [_run(graph, feed.join([part])) for part in parts]
+        together = _run(graph, feed.join(parts))
+        if together is None:
+            # A bad row, which the run will report. The others can still tell.
+            parts = [part for part, outputs in zip(parts, alone, strict=True) if outputs]
+            alone = list(filter(None, alone))
+            if len(parts) < 2:
+                return True
+            together = _run(graph, feed.join(parts))
+    finally:
+        session.delete()
+    return together is None or all(
+        outputs is not None and _close(together[name][row], outputs[name][0])
+        for row, outputs in enumerate(alone)
+        for name in together
+    )
+
+
+def _run(graph: Graph, inputs: Inputs) -> Inputs | None:
+    try:
+        return graph.run(inputs, timeout=TRIAL_SECONDS)
+    except (InvalidInput, JobFailed):
+        return None
+
+
+def _close(first: Array, second: Array) -> bool:
+    """Within the rounding that another batch size brings, on a GPU's fast paths too."""
+    tolerance = 2e-3 if first.dtype.itemsize >= 4 else 5e-2
+    first, second = widened(np.asarray(first)), widened(np.asarray(second))
+    if first.shape != second.shape or first.dtype.kind not in "fc":
+        return np.array_equal(first, second)
+    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return bool(np.allclose(first, second, rtol=0, atol=tolerance * scale, equal_nan=True))

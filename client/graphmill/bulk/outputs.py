@@ -1,0 +1,113 @@
+"""Writes a complete run's results in row order, beside the user's own columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from graphmill.api.groups import Entry
+from graphmill.bulk.feeds import Note
+from graphmill.bulk.progress import Reporter
+from graphmill.bulk.runs import GRAPH, Run
+from graphmill.bulk.salvage import Answer, row_of, salvage
+from graphmill.files.tables import Values, unpack
+from graphmill.files.writers import Destination
+from graphmill.hf import open_codec
+from graphmill_models.arrays import Array
+from graphmill_models.errors import JobFailed
+
+ERROR = "error"
+
+
+@dataclass
+class Summary:
+    rows: int = 0
+    failed: int = 0
+    first_failure: str = ""
+    truncated: int = 0
+    missing: int = 0
+    """Rows that a cancelled run never uploaded."""
+
+    @property
+    def problems(self) -> list[str]:
+        failed = f"{self.failed:,} of {self.rows:,} rows failed. The first is {self.first_failure}"
+        missing = f"{self.missing:,} rows are missing, as the run was cancelled during its upload"
+        return [failed] * bool(self.failed) + [missing] * bool(self.missing)
+
+
+class Output:
+    def __init__(self, run: Run, destination: Destination | None, reporter: Reporter) -> None:
+        if destination is None:
+            destination = Destination(None, run.manifest.text_format)
+            reporter.stop()
+        self.run, self.destination, self.reporter = run, destination, reporter
+        self.summary, self.salvaging = Summary(), False
+        graph, progress = run.session.graph(GRAPH), run.group.progress()
+        self.codec = open_codec(graph.codec) if graph.codec else None
+        # As an array, a column of text is as wide as its longest cell in every row.
+        dropped = run.manifest.used if destination.holds_arrays else []
+        self.kept = [column for column in run.manifest.kept if column not in dropped]
+        added = [*(self.codec.columns if self.codec else graph.outputs)]
+        added += [ERROR] * bool(progress.failed or progress.cancelled)
+        self.names = {column: _unused(column, self.kept) for column in added}
+
+    def write(self) -> Summary:
+        manifest = self.run.manifest
+        if manifest.cut == "whole":
+            (result,) = self.run.group.results()
+            self.destination.write_arrays(result)
+            return self.summary
+        for column, name in self.names.items():
+            if name != column:
+                self.reporter.notify(f"The input has a column {column!r}, so ours is {name!r}")
+        columns = [*self.kept, *self.names.values()]
+        self.destination.write_rows(columns, self._rows(), manifest.schema)
+        self.summary.missing = manifest.rows - self.summary.rows
+        if self.codec and (count := self.summary.truncated):
+            self.reporter.notify(
+                f"{count:,} {'text was' if count == 1 else 'texts were'} truncated "
+                f"to the model's {self.codec.recipe.max_length} tokens"
+            )
+        return self.summary
+
+    def _rows(self) -> Iterator[Values]:
+        summary = self.summary
+        for entry in self.run.group.entries():
+            if entry.error and not (entry.note and ERROR in self.names):
+                raise entry.error  # The results have expired.
+            note: Note = unpack(entry.note, Note)
+            summary.truncated += note.truncated
+            for values, answer in zip(note.rows, self._answers(entry, len(note.rows)), strict=True):
+                summary.rows += 1
+                if isinstance(answer, str):
+                    cells: Values = {ERROR: answer}
+                    summary.failed += 1
+                    summary.first_failure = (
+                        summary.first_failure or f"row {summary.rows:,}: {answer}"
+                    )
+                else:
+                    cells = self._cells(answer, values)
+                yield values | {self.names[column]: cell for column, cell in cells.items()}
+            self.reporter.show("Writing", summary.rows, self.run.manifest.rows)
+
+    def _answers(self, entry: Entry, rows: int) -> Sequence[Answer]:
+        manifest = self.run.manifest
+        if entry.result is not None:
+            if self.codec or manifest.cut == "each":
+                return [entry.result]
+            return [row_of(entry.result, index) for index in range(rows)]
+        if rows == 1 or not manifest.separable or not isinstance(entry.error, JobFailed):
+            return [str(entry.reason)] * rows
+        if not self.salvaging:
+            self.salvaging = True
+            self.reporter.notify("Running the rows of failed batches apart, to find the bad ones")
+        return salvage(self.run, entry.id, rows)
+
+    def _cells(self, outputs: dict[str, Array], values: Values) -> Values:
+        if self.codec:
+            return self.codec.cells(outputs, values.get(self.run.manifest.used[0]))
+        return outputs
+
+
+def _unused(name: str, taken: list[str]) -> str:
+    while name in taken:
+        name = f"model_{name}"
+    return name

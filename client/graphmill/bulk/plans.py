@@ -1,0 +1,44 @@
+"""Everything about a run that can be settled, or refused, before a server is involved."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphmill.bulk.feeds import Feed
+from graphmill.bulk.items import item_feed
+from graphmill.bulk.models import Model
+from graphmill.bulk.tensors import tensor_feed
+from graphmill.files.arrays import Arrays
+from graphmill.files.cache import cache_key
+from graphmill.files.readers import Source
+from graphmill_models.errors import InvalidInput
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    feed: Feed
+    source: Source
+    command: str
+    """The same whenever the same command is given."""
+    version: str
+    """The same only while the model and the input are unchanged too."""
+
+    @property
+    def name(self) -> str:
+        stem = re.sub(r"[^A-Za-z0-9_]+", "-", Path(self.source.name).stem)[:32].strip("-")
+        return f"{stem or 'run'}-{self.version[:10]}"
+
+
+def make_plan(model: Model, source: Source, columns: list[str], batch_size: int | None) -> Plan:
+    data = source.read(columns or model.usual_columns)
+    if not isinstance(data, Arrays) and not data.columns:
+        raise InvalidInput(f"{source.name} is empty")
+    if model.codec:
+        feed = item_feed(data, model.codec, columns, batch_size)
+    else:
+        feed = tensor_feed(data, model.signature, columns, batch_size)
+    content, options = source.fingerprint(), (source.format, source.encoding, columns, batch_size)
+    place = content if source.is_stream else ascii(source.path.resolve())
+    command = cache_key(ascii(model.name), place, options)
+    return Plan(model, feed, source, command, cache_key(command, model.fingerprint, content))

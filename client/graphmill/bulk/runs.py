@@ -1,0 +1,153 @@
+"""A run on a server: a session of its own, with one graph and one group of jobs."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from graphmill import Client, Group, Item, Session
+from graphmill.bulk.feeds import Cut, Feed
+from graphmill.bulk.homes import KEEP_SECONDS
+from graphmill.bulk.independence import checked
+from graphmill.bulk.plans import Plan
+from graphmill.bulk.progress import Reporter
+from graphmill.files.writers import TEXT_FORMATS
+from graphmill_models.api.jobs import GroupInfo
+from graphmill_models.errors import Conflict, NotFound
+from graphmill_models.ids import check_name
+
+GRAPH, GROUP = "model", "rows"
+POLL_SECONDS = 0.25
+STALL_SECONDS = 5.0
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """What a process that has neither the model nor the input needs, to write the output."""
+
+    version: str
+    rows: int
+    rows_per_job: int
+    cut: Cut
+    kept: list[str]
+    used: list[str]
+    schema: str
+    text_format: str
+    """The format for standard output."""
+    lasting: bool
+    """Detached or named: the run stays on the server after its output is written."""
+    separable: list[str]
+    """The inputs that hold a job's rows, if the rows of a failed job may be run apart."""
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    client: Client
+    session: Session
+    group: Group
+    manifest: Manifest
+
+    @classmethod
+    def find(cls, client: Client, name: str) -> "Run | None":
+        try:
+            session = client.session(_session_name(name), create=False)
+            group = session.group(GROUP)
+            manifest = msgspec.json.decode(group.meta["manifest"], type=Manifest)
+        except (NotFound, KeyError):
+            return None
+        return cls(name, client, session, group, manifest)
+
+    def rows_done(self, progress: GroupInfo) -> int:
+        ended = progress.succeeded + progress.failed + progress.cancelled
+        return min(ended * self.manifest.rows_per_job, self.manifest.rows)
+
+    def wait(self, reporter: Reporter) -> None:
+        done, since, explained = -1, time.monotonic(), False
+        while not is_complete(progress := self.group.progress()):
+            if (now := self.rows_done(progress)) != done:
+                done, since, explained = now, time.monotonic(), False
+            elif not explained and time.monotonic() - since > STALL_SECONDS:
+                explained = True
+                self._explain_stall(progress, reporter)
+            reporter.show("Running", done, self.manifest.rows)
+            time.sleep(POLL_SECONDS)
+        reporter.show("Running", self.manifest.rows, self.manifest.rows)
+
+    def _explain_stall(self, progress: GroupInfo, reporter: Reporter) -> None:
+        if not self.client.workers():
+            reporter.notify(f"Waiting for a worker to join {self.client.url}")
+        elif not progress.sealed:
+            reporter.notify("Some rows are not uploaded. If `graphmill run` stopped, run it again")
+
+
+def is_complete(progress: GroupInfo) -> bool:
+    ended = progress.succeeded + progress.failed + progress.cancelled
+    return progress.sealed and ended == progress.submitted
+
+
+def _session_name(name: str) -> str:
+    """Prefixed, so that a run can never replace or delete a session of the user's."""
+    return check_name("run", f"run-{name}")
+
+
+def start(client: Client, plan: Plan, name: str, lasting: bool, reporter: Reporter) -> Run:
+    """Uploads the rows that the server does not have yet."""
+    earlier = _earlier_run(client, plan, name)
+    session = client.session(_session_name(name))
+    if earlier:
+        manifest, graph, progress = earlier.manifest, session.graph(GRAPH), earlier.group.progress()
+        reporter.notify(f"Carrying on: {earlier.rows_done(progress):,} rows are already done")
+        feed, submitted = replace(plan.feed, rows_per_job=manifest.rows_per_job), progress.submitted
+        if progress.sealed:
+            return earlier
+    else:
+        feed, submitted = checked(client, plan.model, plan.feed), 0
+        for notice in (*feed.table.notices, *feed.notices):
+            reporter.notify(notice)
+        manifest = _manifest(plan, feed, lasting)
+        graph = session.add_graph(GRAPH, plan.model.source, replace=True, **feed.options)
+
+    def reported(items: Iterator[Item]) -> Iterator[Item]:
+        run, due = None, 0.0
+        for item in items:
+            if time.monotonic() > due and (run := run or Run.find(client, name)):
+                reporter.show("Running", run.rows_done(run.group.progress()), manifest.rows)
+                due = time.monotonic() + 2 * POLL_SECONDS
+            yield item
+
+    meta = {"manifest": msgspec.json.encode(manifest).decode()}
+    items = reported(feed.items(submitted))
+    group = graph.submit_all(items, name=GROUP, meta=meta, keep_for=KEEP_SECONDS)
+    return Run(name, client, session, group, manifest)
+
+
+def _earlier_run(client: Client, plan: Plan, name: str) -> Run | None:
+    run = Run.find(client, name)
+    if run and run.group.progress().cancelled:
+        with suppress(NotFound):
+            run.session.delete()
+        return None
+    if run and run.manifest.version != plan.version:
+        raise Conflict(
+            f"the run {name} was started with another model, input or options. "
+            f"Choose another --name, or remove it with `graphmill cancel {name} --delete`"
+        )
+    return run
+
+
+def _manifest(plan: Plan, feed: Feed, lasting: bool) -> Manifest:
+    given = plan.source.format
+    return Manifest(
+        version=plan.version,
+        rows=feed.table.count,
+        rows_per_job=feed.rows_per_job,
+        cut=feed.cut,
+        kept=feed.kept,
+        used=feed.used,
+        schema=feed.table.schema,
+        text_format=given if given in TEXT_FORMATS else "jsonl",
+        lasting=lasting,
+        separable=feed.separable,
+    )

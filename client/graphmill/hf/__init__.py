@@ -1,0 +1,51 @@
+"""`hf:` models: a Hugging Face model as a graph, with the codec that goes before and after it.
+
+Only the first use of a model imports torch. After that its export and tokenizer come from disk.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from graphmill.convert import Converted, convert
+from graphmill.files.cache import cache_folder, cache_key
+from graphmill.files.writers import atomically
+from graphmill.hf.codecs import Codec, open_codec
+from graphmill.hf.recipes import Recipe
+from graphmill.hf.repositories import Repository, installed
+
+__all__ = ["Codec", "HubModel", "load", "open_codec"]
+
+_EXPORT_VERSION = 2
+"""Raised whenever the same model would be exported differently, to retire cached exports."""
+
+
+@dataclass(frozen=True)
+class HubModel:
+    converted: Converted
+    options: dict[str, Any]
+    """Graph options that are set for the user."""
+    codec: dict[str, str]
+    """What `open_codec` takes, in this process or another."""
+
+
+def load(name: str) -> HubModel:
+    """The model of that hub name or in that folder, with or without `hf:` before it."""
+    libraries = installed("torch", "transformers")
+    repository = Repository.find(name.removeprefix("hf:"))
+    key = cache_key(repository.name, repository.revision, libraries, _EXPORT_VERSION)
+    program, record = (cache_folder("hf") / f"{key}{suffix}" for suffix in (".pt2", ".json"))
+    if not (program.exists() and record.exists()):
+        from graphmill.hf.tasks import find_task
+
+        task = find_task(repository)
+        from graphmill.hf.exports import export
+
+        with atomically(program) as file:
+            recipe = export(repository, task, file)
+        with atomically(record) as file:
+            file.write(msgspec.json.encode(recipe))
+    text = record.read_text(encoding="utf-8")
+    options = msgspec.json.decode(text, type=Recipe).options()
+    return HubModel(convert(program), options, {"recipe": text})

@@ -1,0 +1,1 @@
+"""Runs Graphmill on this box, for `graphmill.local` and `graphmill up`."""

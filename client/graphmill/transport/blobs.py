@@ -1,0 +1,98 @@
+"""Tensors on their way to and from the scheduler: inline when small, else as blobs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from graphmill.transport.links import Link, Task, finish
+from graphmill.transport.values import Arrays
+from graphmill_models import limits
+from graphmill_models.api.blobs import OFFER, Offer
+from graphmill_models.arrays import Array, numpy_dtype, raw
+from graphmill_models.tensors import Digest, Tensor, Tensors, byte_size, digest
+
+Blobs = dict[Digest, bytes | memoryview]
+Reader = Callable[[], memoryview]
+
+_WORTH_AN_OFFER = 4 * limits.MIB
+_LANES = 4
+
+
+def to_tensor(array: Array, dtype: str, blobs: Blobs) -> Tensor:
+    """Adds to `blobs` what must be uploaded before the tensor is used."""
+    if array.nbytes <= limits.INLINE_BYTES:
+        return Tensor(dtype, array.shape, array.tobytes())
+    byte_size(dtype, array.shape)
+    data = raw(array)
+    blobs[name := digest(data)] = data
+    return Tensor(dtype, array.shape, blob=name)
+
+
+async def upload(link: Link, blobs: Blobs) -> None:
+    """Uploads jobs' inputs, a few at a time, since each waits for the scheduler's disk."""
+    large = sum(map(len, blobs.values())) >= _WORTH_AN_OFFER
+    todo = await _missing(link, list(blobs)) if large else list(blobs)
+
+    async def lane(names: list[Digest]) -> None:
+        for name in names:
+            await link.upload(name, blobs[name])
+
+    shares = [todo[at::_LANES] for at in range(min(_LANES, len(todo)))]
+    others = [Task(link, lane(share)) for share in shares[1:]]
+    await lane(shares[0] if shares else [])
+    for other in others:
+        await other.join()
+
+
+async def upload_lazily(link: Link, readers: Mapping[str, Reader]) -> dict[str, Digest]:
+    """Uploads those that the scheduler lacks, holding one in memory at a time."""
+    digests = await link.offload(lambda: {name: digest(read()) for name, read in readers.items()})
+    by_digest = {digests[name]: read for name, read in readers.items()}
+    for name in await _missing(link, list(by_digest)):
+        await link.upload(name, await link.offload(by_digest[name]))
+    return digests
+
+
+async def _missing(link: Link, digests: list[Digest]) -> list[Digest]:
+    missing = []
+    for at in range(0, len(digests), limits.JOBS_PER_REQUEST):
+        offer = Offer(digests[at : at + limits.JOBS_PER_REQUEST])
+        missing += (await link.call(OFFER, offer)).digests
+    return missing
+
+
+async def fetch(link: Link, tensors: Tensors) -> Arrays:
+    """Writable arrays, each with memory of its own."""
+    arrays = {}
+    for name, tensor in tensors.items():
+        data = await link.download(tensor.blob) if tensor.blob else bytearray(tensor.data or b"")
+        arrays[name] = np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), data)
+    return arrays
+
+
+class StoredArrays(Mapping[str, Array]):
+    """Arrays that stay on the scheduler. Each look-up downloads one, and blocks meanwhile."""
+
+    def __init__(self, link: Link, listing: Callable[[], Tensors]) -> None:
+        self._link = link.blocking()
+        self._listing = listing
+
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return self._listing()
+
+    def __getitem__(self, name: str) -> Array:
+        return finish(fetch(self._link, {name: self._tensors[name]}))[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} stored arrays>"
