@@ -45,11 +45,11 @@ def run_scheduler(marks: int) -> int:
 
 
 def run_worker(marks: int, arguments: list[str]) -> int:
-    from graphmill_worker import link, process, tasks
+    from graphmill_worker.process import incarnation, link, tasks
 
     probe(marks, tasks.Tasks, "run", "delivered")
     probe(marks, link.Link, "report", "reporting")
-    process.main(*arguments)
+    incarnation.main(*arguments)
 
 
 if __name__ == "__main__":

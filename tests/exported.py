@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 
 from graphmill_models.graph import graphs, validation
 from graphmill_models.tensors import TensorSpec
-from graphmill_worker.runtime.modules import build_module
+from graphmill_worker.graphs.modules import build_module
 
 CPU = torch.device("cpu")
 

@@ -12,7 +12,7 @@ FORBIDDEN = {
     "models/graphmill_models": ["torch", "graphmill", "graphmill_scheduler", "graphmill_worker"],
     "scheduler/graphmill_scheduler": ["torch", "graphmill", "graphmill_worker"],
     "worker/graphmill_worker": ["graphmill", "graphmill_scheduler", "graphmill_models.sql"],
-    "worker/graphmill_worker/runtime": ["celery", "kombu", "graphmill_models.http.transport"],
+    "worker/graphmill_worker/execution": ["celery", "kombu", "graphmill_models.http.transport"],
     "client/graphmill": ["graphmill_scheduler", "graphmill_worker", "graphmill_models.sql"],
 }
 

@@ -18,7 +18,7 @@ from benchmarks.peers import servers
 from benchmarks.plans import ROOT, Plan
 from benchmarks.races import checked, one_by_one
 from benchmarks.workloads import Workload
-from graphmill_worker.pinning import pinned
+from graphmill_worker.supervision.pinning import pinned
 from tests.services import Service, clean_environment, spare_port, wait_until
 
 RUN = "Graphmill, run"

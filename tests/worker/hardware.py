@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from graphmill_worker.runtime.devices import CpuDevice, open_device
-from graphmill_worker.runtime.events import EventManager
+from graphmill_worker.devices.cpu import CpuDevice
+from graphmill_worker.devices.events import EventManager
+from graphmill_worker.devices.opening import open_device
 
 needs_gpu = [
     pytest.mark.gpu,

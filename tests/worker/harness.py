@@ -24,10 +24,10 @@ from graphmill_models.api.protocol import (
 from graphmill_models.graph import graphs
 from graphmill_models.options import GraphOptions
 from graphmill_models.tensors import Tensor, digest
-from graphmill_worker.runtime import hosts
-from graphmill_worker.runtime.devices import CpuDevice
-from graphmill_worker.runtime.executor import Executor
-from graphmill_worker.runtime.source import DamagedBlob
+from graphmill_worker.data.tensors import from_bytes, spec_of, to_bytes
+from graphmill_worker.data.upstream import DamagedBlob
+from graphmill_worker.devices.cpu import CpuDevice
+from graphmill_worker.execution.executor import Executor
 
 ROWS = {0: torch.export.Dim.DYNAMIC}
 ROWS_AND_LENGTH = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
@@ -71,14 +71,14 @@ class Store:
         return session
 
     def pack(self, tenant, tensor, blob=False):
-        data, spec = hosts.to_bytes(tensor), hosts.spec_of(tensor)
+        data, spec = to_bytes(tensor), spec_of(tensor)
         if blob or len(data) > limits.INLINE_BYTES:
             return Tensor(spec.dtype, spec.shape, blob=self.write(tenant, data))
         return Tensor(spec.dtype, spec.shape, bytes(data))
 
     def unpack(self, tenant, tensor):
         data = self.blobs[tenant, tensor.blob] if tensor.blob else tensor.data
-        return hosts.from_bytes(data, tensor.dtype, tensor.shape)
+        return from_bytes(data, tensor.dtype, tensor.shape)
 
     def revision(self, revision):
         return over_the_wire(self.revisions[revision])

@@ -2,7 +2,7 @@ import os
 import shutil
 
 from graphmill_models.tensors import digest
-from graphmill_worker.cache import Cache
+from graphmill_worker.process.cache import Cache
 
 
 def store(cache, number, size=1000):

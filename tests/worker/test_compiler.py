@@ -17,13 +17,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import cpp_extension
 
 from graphmill.convert import convert
+from graphmill_worker.builds.artefacts import Recipe, formats_of
+from graphmill_worker.builds.compiler import Compiler
+from graphmill_worker.builds.tiers import Tiers
+from graphmill_worker.graphs.modules import build_module
 from graphmill_worker.inductor import adjustments
 from graphmill_worker.inductor.convolutions import fuse_convolutions
 from graphmill_worker.inductor.packages import _arguments, _trace
-from graphmill_worker.runtime.artefacts import Recipe, formats_of
-from graphmill_worker.runtime.compiler import Compiler
-from graphmill_worker.runtime.modules import build_module
-from graphmill_worker.runtime.tiers import Tiers
 from tests.exported import Built, Function
 from tests.services import require, wait_until
 from tests.worker.hardware import DEVICES, make_device

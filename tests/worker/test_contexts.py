@@ -1,7 +1,7 @@
 import pytest
 
 from graphmill_models.api.protocol import Context, ContextKey
-from graphmill_worker.runtime.contexts import Label, Registry, Resource
+from graphmill_worker.state.contexts import Label, Registry, Resource
 
 KEYS = {
     "session": ContextKey(1),

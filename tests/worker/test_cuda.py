@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from graphmill_worker.runtime import cuda, recordings
-from graphmill_worker.runtime.devices import open_device
+from graphmill_worker.builds import recordings
+from graphmill_worker.devices import cuda
+from graphmill_worker.devices.opening import open_device
 from tests.worker.hardware import make_events, needs_gpu
 
 pytestmark = needs_gpu
@@ -122,7 +123,8 @@ def test_a_cuda_graph_outlives_another_and_the_return_of_its_memory(device):
 
 _BAD_INDEX = """
 import torch
-from graphmill_worker.runtime.devices import DevicePoisoned, open_device
+from graphmill_worker.devices.interface import DevicePoisoned
+from graphmill_worker.devices.opening import open_device
 
 device = open_device("cuda")
 try:

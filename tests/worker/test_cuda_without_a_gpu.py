@@ -10,11 +10,12 @@ from torch.overrides import TorchFunctionMode
 
 from graphmill.convert import convert
 from graphmill_models.jobs import Call, Dump
-from graphmill_worker.runtime import cuda
-from graphmill_worker.runtime.devices import CpuDevice, DevicePoisoned
-from graphmill_worker.runtime.inspections import Inspection
-from graphmill_worker.runtime.modules import build_module
-from graphmill_worker.runtime.ops import SingleOps
+from graphmill_worker.debug.inspections import Inspection
+from graphmill_worker.devices import cuda
+from graphmill_worker.devices.cpu import CpuDevice
+from graphmill_worker.devices.interface import DevicePoisoned
+from graphmill_worker.graphs.modules import build_module
+from graphmill_worker.ops.manager import SingleOps
 from tests.exported import Function
 from tests.worker.hardware import make_events
 

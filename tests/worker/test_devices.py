@@ -10,9 +10,10 @@ import torch
 from graphmill_models import arrays
 from graphmill_models.errors import InvalidInput, Unavailable
 from graphmill_models.tensors import ITEM_BYTES
-from graphmill_worker.runtime.devices import CpuDevice, open_device
-from graphmill_worker.runtime.events import EventError, EventManager, Laps
-from graphmill_worker.runtime.hosts import from_bytes, spec_of, to_bytes
+from graphmill_worker.data.tensors import from_bytes, spec_of, to_bytes
+from graphmill_worker.devices.cpu import CpuDevice
+from graphmill_worker.devices.events import EventError, EventManager, Laps
+from graphmill_worker.devices.opening import open_device
 from tests.worker.hardware import DEVICES, make_device, make_events
 
 
@@ -104,7 +105,7 @@ def test_asking_for_a_missing_gpu_says_what_to_do(monkeypatch):
 
 _REUSE = """
 import resource, threading, psutil, torch
-from graphmill_worker.runtime.devices import open_device
+from graphmill_worker.devices.opening import open_device
 
 def compute():
     for _ in range(12):

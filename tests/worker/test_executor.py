@@ -16,9 +16,10 @@ from graphmill_models.ids import job_id
 from graphmill_models.jobs import Call, Dump
 from graphmill_models.limits import KIB
 from graphmill_models.tensors import Output, TensorSpec
-from graphmill_worker.runtime.compiler import Compiler
-from graphmill_worker.runtime.devices import CpuDevice, DevicePoisoned
-from graphmill_worker.runtime.source import LeaseLost
+from graphmill_worker.builds.compiler import Compiler
+from graphmill_worker.data.upstream import LeaseLost
+from graphmill_worker.devices.cpu import CpuDevice
+from graphmill_worker.devices.interface import DevicePoisoned
 from tests.exported import Function
 from tests.worker.harness import Store, Watch, exported
 

@@ -5,7 +5,7 @@ import pytest
 
 from graphmill_models.api.protocol import Welcome
 from graphmill_models.errors import InvalidInput, Unavailable
-from graphmill_worker import inbox
+from graphmill_worker.process import inbox
 from tests.services import spare_port
 
 
@@ -36,6 +36,6 @@ def test_unspecified_broker_host_means_the_schedulers():
 
 def test_a_broken_transport_is_found_on_import_and_so_before_joining():
     script = "import sys; sys.modules['kombu.transport.redis'] = None"
-    script += "; import graphmill_worker.inbox"
+    script += "; import graphmill_worker.process.inbox"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "ModuleNotFoundError: import of kombu.transport.redis" in done.stderr

@@ -5,10 +5,10 @@ from torch import nn
 from graphmill.convert import convert
 from graphmill_models.errors import JobFailed
 from graphmill_models.jobs import Dump
-from graphmill_worker.runtime import dumps
-from graphmill_worker.runtime.devices import CpuDevice
-from graphmill_worker.runtime.events import EventManager
-from graphmill_worker.runtime.inspections import Inspection
+from graphmill_worker.debug import dumps
+from graphmill_worker.debug.inspections import Inspection
+from graphmill_worker.devices.cpu import CpuDevice
+from graphmill_worker.devices.events import EventManager
 from tests import pretrained
 from tests.exported import Built, Function
 from tests.worker.hardware import make_events

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from graphmill_models.api.protocol import Format
-from graphmill_worker.runtime import independence
-from graphmill_worker.runtime.devices import CpuDevice
+from graphmill_worker.batching import guard
+from graphmill_worker.devices.cpu import CpuDevice
 from tests.worker.harness import ROWS_AND_LENGTH, Store, exported
 
 on_meta = pytest.mark.parametrize("session", ["meta"], indirect=True)
@@ -97,7 +97,7 @@ def test_a_job_runs_on_the_gpu_in_each_format(session, reader, precision):
 @on_meta
 def test_jobs_are_joined_padded_split_and_checked_on_the_device(session, reader, monkeypatch):
     # A fake tensor has no values in which to look for a row that differs.
-    monkeypatch.setattr(independence, "_last_distinct_row", lambda inputs: len(inputs[0]) - 1)
+    monkeypatch.setattr(guard, "_last_distinct_row", lambda inputs: len(inputs[0]) - 1)
     graph = session.add(reader, max_batch=4, pad={"x": 0})
     shapes = [(1, 3), (2, 5), (9, 4)]
     assert [answer.shape for answer in graph.map(*map(torch.ones, shapes))] == shapes

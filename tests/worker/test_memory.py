@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from graphmill_models.api.protocol import ContextKey, Work
 from graphmill_models.jobs import Call
 from graphmill_models.limits import KIB
-from graphmill_worker.runtime.devices import CpuDevice
-from graphmill_worker.runtime.tiers import Tiers
+from graphmill_worker.builds.tiers import Tiers
+from graphmill_worker.devices.cpu import CpuDevice
 from tests.exported import Function
 from tests.worker.harness import Store, Watch, exported
 

@@ -13,8 +13,8 @@ from graphmill.convert import convert
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import graphs, operators, validation
 from graphmill_models.graph.nodes import Block, Node, Ref
-from graphmill_worker.runtime.modules import build_module, written_variables
-from graphmill_worker.runtime.schemas import resolve_operator
+from graphmill_worker.graphs.modules import build_module, written_variables
+from graphmill_worker.graphs.schemas import resolve_operator
 from tests.exported import CPU, Built, Function, assert_matches
 from tests.mutations import damaged_json, seeded
 

@@ -9,11 +9,11 @@ from torch.utils import _pytree as pytree
 
 from graphmill_models.errors import Conflict, InvalidInput, JobFailed
 from graphmill_models.jobs import Call, Dump
-from graphmill_worker.runtime import ops, plugins
-from graphmill_worker.runtime.devices import CpuDevice
-from graphmill_worker.runtime.hosts import dtype_name
-from graphmill_worker.runtime.inspections import Inspection
-from graphmill_worker.runtime.ops import SingleOps
+from graphmill_worker.data.tensors import dtype_name
+from graphmill_worker.debug.inspections import Inspection
+from graphmill_worker.devices.cpu import CpuDevice
+from graphmill_worker.ops import plugins
+from graphmill_worker.ops.manager import SingleOps
 from tests.worker.hardware import DEVICES, make_device, make_events
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.uint8]
@@ -199,7 +199,7 @@ def test_equal_numbers_of_other_types_are_not_taken_for_each_other():
 
 
 def test_caches_are_bounded_and_keep_what_was_used_last(monkeypatch):
-    monkeypatch.setattr(ops, "CACHE_ENTRIES", 2)
+    monkeypatch.setattr("graphmill_worker.ops.manager.CACHE_ENTRIES", 2)
     manager = SingleOps(CpuDevice())
     for size in (1, 2, 1, 3, 1):
         run(manager, "neg", values(size))

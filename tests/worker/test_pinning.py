@@ -1,7 +1,7 @@
 import pytest
 
 from graphmill_models.errors import InvalidInput
-from graphmill_worker import pinning
+from graphmill_worker.supervision import pinning
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from graphmill_worker import scratch
+from graphmill_worker.supervision import scratch
 
 WORKER = """
 import os
-from graphmill_worker import scratch
+from graphmill_worker.supervision import scratch
 
 scratch.claim()
 print(os.environ["TMPDIR"], flush=True)

@@ -8,8 +8,8 @@ import pytest
 
 from graphmill_models.api.protocol import ContextKey, Outcome, Report, Task, Work
 from graphmill_models.errors import InvalidInput
-from graphmill_worker.runtime.source import LeaseLost
-from graphmill_worker.tasks import Tasks
+from graphmill_worker.data.upstream import LeaseLost
+from graphmill_worker.process.tasks import Tasks
 
 
 class Bench:

@@ -9,10 +9,10 @@ from torch.export import Dim
 
 from graphmill.convert import convert
 from graphmill_models.tensors import TensorSpec
-from graphmill_worker.runtime import recordings, tiers, trials
-from graphmill_worker.runtime.compiler import Order
-from graphmill_worker.runtime.devices import CpuDevice
-from graphmill_worker.runtime.tiers import Tiers
+from graphmill_worker.builds import recordings, tiers, trials
+from graphmill_worker.builds.compiler import Order
+from graphmill_worker.builds.tiers import Tiers
+from graphmill_worker.devices.cpu import CpuDevice
 from tests.exported import Built, Function
 
 

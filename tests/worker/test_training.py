@@ -12,7 +12,7 @@ from graphmill_models.api.protocol import ContextKey, Group
 from graphmill_models.errors import Overloaded
 from graphmill_models.graph import optimizers
 from graphmill_models.jobs import Dump
-from graphmill_worker.runtime.source import LeaseLost
+from graphmill_worker.data.upstream import LeaseLost
 from tests.worker.harness import Store, Watch, exported
 
 ADAMW = {"name": "AdamW", "lr": 0.01, "betas": [0.8, 0.9]}

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from graphmill_models.api.protocol import Task, Work
-from graphmill_worker import watches
+from graphmill_worker.execution import watches
 
 
 @pytest.fixture(autouse=True)

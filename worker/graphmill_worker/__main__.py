@@ -5,7 +5,7 @@ import sys
 from graphmill_models import logs
 from graphmill_models.errors import Error
 from graphmill_models.settings import WorkerSettings
-from graphmill_worker.supervisor import Supervisor
+from graphmill_worker.supervision.supervisor import Supervisor
 
 
 def main() -> int:

@@ -17,7 +17,7 @@ from graphmill_models import limits
 from graphmill_models.api.health import Check
 from graphmill_models.errors import InvalidInput
 from graphmill_models.settings import WorkerSettings
-from graphmill_worker import pinning
+from graphmill_worker.supervision import pinning
 
 _PATIENCE_SECONDS = 120
 _MEND_CPU = "Reinstall torch, and any plug-in that adds operators."
@@ -72,8 +72,8 @@ def _try_device(device: str) -> str:
     try:
         import torch
 
-        from graphmill_worker.runtime import plugins
-        from graphmill_worker.runtime.devices import open_device
+        from graphmill_worker.devices.opening import open_device
+        from graphmill_worker.ops import plugins
 
         plugins.operators()
         opened = open_device(device.partition(":")[0])

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 from graphmill.convert import convert
 from graphmill_models.graph import graphs
-from graphmill_worker.runtime.modules import written_variables
+from graphmill_worker.graphs.modules import written_variables
 from tests.exported import Built, Function, assert_matches, load_variables
 
 

@@ -4,7 +4,7 @@ import torch
 from graphmill.convert import convert
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph import graphs
-from graphmill_worker.runtime.modules import written_variables
+from graphmill_worker.graphs.modules import written_variables
 from tests import pretrained
 from tests.exported import Built, assert_matches
 

@@ -15,9 +15,9 @@ def main(folder: Path) -> None:
     # Importing torch takes seconds, during which the worker may die too.
     import msgspec
 
+    from graphmill_worker.builds.artefacts import Recipe
+    from graphmill_worker.builds.compiler import FAILURE_FILE, PACKAGE_FILE, RECIPE_FILE
     from graphmill_worker.inductor.packages import compile_package
-    from graphmill_worker.runtime.artefacts import Recipe
-    from graphmill_worker.runtime.compiler import FAILURE_FILE, PACKAGE_FILE, RECIPE_FILE
 
     try:
         recipe = msgspec.json.decode((folder / RECIPE_FILE).read_bytes(), type=Recipe)

@@ -14,8 +14,8 @@ from torch._inductor import decomposition, lowering
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from graphmill_worker.runtime.rounding import is_inexact
-from graphmill_worker.runtime.schemas import overloads_of
+from graphmill_worker.data.rounding import is_inexact
+from graphmill_worker.graphs.schemas import overloads_of
 
 _INDEXING = """
     embedding gather index index_add index_copy index_fill index_put index_put_ index_reduce

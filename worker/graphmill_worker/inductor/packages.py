@@ -13,13 +13,13 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from graphmill_worker.builds.artefacts import Recipe, add_conditions, size_name
+from graphmill_worker.devices.cuda import use_exact_kernels
+from graphmill_worker.graphs.modules import build_module
 from graphmill_worker.inductor import adjustments
 from graphmill_worker.inductor.conditions import conditions_of
 from graphmill_worker.inductor.convolutions import fuse_convolutions
-from graphmill_worker.runtime import plugins
-from graphmill_worker.runtime.artefacts import Recipe, add_conditions, size_name
-from graphmill_worker.runtime.cuda import use_exact_kernels
-from graphmill_worker.runtime.modules import build_module
+from graphmill_worker.ops import plugins
 
 _OPTIONS = {
     "aot_inductor.package": True,

@@ -1,0 +1,164 @@
+"""A graph made ready for one device, and for one set of formats of its variables."""
+
+import traceback
+from collections.abc import Mapping, Sequence
+
+import torch
+from msgspec.structs import replace
+
+from graphmill_models.api.protocol import Format, Revision, Training
+from graphmill_models.errors import InvalidGraph
+from graphmill_models.graph import graphs, optimizers
+from graphmill_models.graph.graphs import Graph, Variable
+from graphmill_models.options import PRECISION_DTYPES, Layout
+from graphmill_models.tensors import Tensors, TensorSpec, byte_size
+from graphmill_worker.batching.guard import Guard
+from graphmill_worker.batching.planner import Batching
+from graphmill_worker.builds.compiler import Compiler
+from graphmill_worker.builds.formats import Need, exact
+from graphmill_worker.builds.tiers import Tiers
+from graphmill_worker.devices.interface import Device
+from graphmill_worker.graphs.modules import build_module, written_variables
+
+
+class Build:
+    """Variables go by the session's names here, in the order that the module takes them."""
+
+    def __init__(
+        self,
+        tenant: str,
+        revision: Revision,
+        graph: Graph,
+        resident: Mapping[str, Format],
+        device: Device,
+        compiler: Compiler,
+    ) -> None:
+        options = revision.options
+        self.revision, self.graph, self.signature = revision, graph, graph.signature
+        self.names = [revision.bindings[variable.name] for variable in graph.variables]
+        self.output_names = [port.name for port in self.signature.outputs]
+        self.random = graphs.is_random(graph)
+        self.training = _session_training(revision)
+        self.mutated = {revision.bindings[name] for name in written_variables(graph)}
+        """What the graph itself changes, as opposed to its optimiser."""
+        self.trained = set(_trained_names(self.training)) if self.training else set()
+        self.written = self.mutated | self.trained
+
+        self._lower = PRECISION_DTYPES.get(options.precision or "exact")
+        self._convolved = graphs.convolution_weights(graph)
+        self.precision: torch.dtype | None = getattr(torch, self._lower) if self._lower else None
+        self.formats = self.formats_under(resident)
+        """What the module computes with. A build is stale once these would be others."""
+        self.needs = [
+            Need(name, exact(variable.dtype) if name in self.written else wanted)
+            for name, variable, wanted in zip(
+                self.names, graph.variables, self.formats, strict=True
+            )
+        ]
+        self.nbytes = self._scratch_bytes()
+
+        self.module = build_module(graph, device.target, self.precision)
+        self.batching = Batching(graph, options, writes=bool(self.written))
+        self._told: str | None = None
+        self.guard = Guard(self.batching, self.signature, self._dtypes(), device)
+        self.tiers = Tiers(
+            self.module,
+            compiler,
+            tenant=tenant,
+            graph=graph,
+            precision=self.precision,
+            mode="never" if self.written else options.compile or "auto",
+            max_batch=self.batching.limit or None,
+        )
+
+    def formats_under(self, resident: Mapping[str, Format]) -> list[Format]:
+        """The format of each argument, given those of the session's variables that have changed."""
+        return [
+            Format(
+                self._layout(variable, resident.get(name)),
+                self._lower if self._lower and variable.dtype == "float32" else variable.dtype,
+            )
+            for name, variable in zip(self.names, self.graph.variables, strict=True)
+        ]
+
+    def training_bytes(self) -> int:
+        sizes = {name: v.nbytes for name, v in zip(self.names, self.graph.variables, strict=True)}
+        return optimizers.footprint(self.training, sizes) if self.training else 0
+
+    def check_variables(self, stored: Tensors) -> None:
+        for name, variable in zip(self.names, self.graph.variables, strict=True):
+            expected = TensorSpec(variable.shape, variable.dtype)
+            if (found := stored[name].spec if name in stored else None) != expected:
+                raise InvalidGraph(
+                    f"graph {self.revision.name!r} needs the variable {name!r} as {expected}; "
+                    f"the session has {found or 'none'}"
+                )
+
+    def take_notice(self) -> str | None:
+        """Why the graph runs slower than was asked for, if there is news of that."""
+        batching, news = self.batching.notice, self.tiers.take_notice()
+        if batching == self._told and news is None:
+            return None
+        self._told = batching
+        return "; ".join(filter(None, [batching, news]))
+
+    def lowered(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        if self.precision is None:
+            return inputs
+        return [x.to(self.precision) if x.dtype == torch.float32 else x for x in inputs]
+
+    def named(self, outputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return dict(zip(self.output_names, outputs, strict=True))
+
+    def place_of(self, error: BaseException) -> str:
+        """The operator and layer at which an eager run raised this, if it did."""
+        code = type(self.module).forward.__code__
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            index = (self.module._lineno_map or {}).get(line - code.co_firstlineno)
+            if frame.f_code is code and index is not None:
+                node = list(self.module.graph.nodes)[index]
+                operator = (
+                    str(node.target) if hasattr(node.target, "_schema") else node.meta["name"]
+                )
+                return operator + (f" of layer {layer!r}" if (layer := node.meta["layer"]) else "")
+        return ""
+
+    def _layout(self, variable: Variable, resident: Format | None) -> Layout:
+        wish = self.revision.options.layout
+        if wish == "channels_last" and variable.name in self._convolved:
+            return "channels_last"
+        # A writer's bits must not depend on what other graphs have made resident.
+        if wish == "contiguous" or self.written or resident is None or len(variable.shape) != 4:
+            return "contiguous"
+        return resident.layout
+
+    def _scratch_bytes(self) -> int:
+        """A step copies the variables that it may have to restore, and those that it casts."""
+        total = 0
+        for variable, need, wanted in zip(
+            self.graph.variables, self.needs, self.formats, strict=True
+        ):
+            total += variable.nbytes if need.name in self.mutated else 0
+            total += byte_size(wanted.dtype, variable.shape) if wanted != need.format else 0
+        return total
+
+    def _dtypes(self) -> set[torch.dtype]:
+        ports = [*self.signature.inputs, *self.signature.outputs]
+        names = {port.dtype for port in ports} | {wanted.dtype for wanted in self.formats}
+        return {getattr(torch, name) for name in names | {self._lower} if name}
+
+
+def _session_training(revision: Revision) -> Training | None:
+    """A revision's training, with its groups under the session's names."""
+    if (training := revision.training) is None:
+        return None
+    groups = [
+        replace(group, variables=[revision.bindings[name] for name in group.variables])
+        for group in training.groups
+        if group.variables
+    ]
+    return replace(training, groups=groups)
+
+
+def _trained_names(training: Training) -> list[str]:
+    return [name for group in training.groups for name in group.variables]

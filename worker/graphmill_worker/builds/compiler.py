@@ -1,0 +1,147 @@
+"""Gets compiled builds without holding up a job: from the fleet's cache, or a compile process."""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from graphmill_worker.builds.artefacts import Artefact, Recipe
+from graphmill_worker.data.upstream import Source
+from graphmill_worker.devices.interface import Device
+
+log = logging.getLogger(__name__)
+
+RECIPE_FILE, PACKAGE_FILE, FAILURE_FILE = "recipe.json", "build.pt2", "failure.txt"
+
+COMPILE_SECONDS = 3600.0
+_POLL_SECONDS = 0.1
+
+
+class CompileFailed(Exception):
+    pass
+
+
+class Order:
+    """A build that is on its way. Once `done`, it has an artefact, a failure or neither."""
+
+    def __init__(self) -> None:
+        self.done = threading.Event()
+        self.cancelled = threading.Event()
+        self.artefact: Artefact | None = None
+        self.failure: str | None = None
+
+
+class Compiler:
+    """One for each worker. It runs one compile at a time."""
+
+    def __init__(self, device: Device, source: Source, niceness: int = 10) -> None:
+        self.device = device
+        self.counters: Counter[str] = Counter()
+        self._source = source
+        self._niceness = niceness
+        self._turn = threading.Lock()
+        self._closed = threading.Event()
+
+    def order(self, tenant: str, recipe: Recipe, *, only_cached: bool = False) -> Order:
+        order = Order()
+        # A daemon, since the source waits for as long as the scheduler is away.
+        threading.Thread(
+            target=self._fill,
+            args=(order, tenant, recipe, only_cached),
+            name="graphmill-compiler",
+            daemon=True,
+        ).start()
+        return order
+
+    def close(self) -> None:
+        """Ends the compile that is running, and starts no other."""
+        self._closed.set()
+
+    def _fill(self, order: Order, tenant: str, recipe: Recipe, only_cached: bool) -> None:
+        try:
+            key = recipe.key(self.device)
+            order.artefact = self._cached(tenant, key, recipe)
+            if order.artefact is None and not only_cached:
+                with self._turn:
+                    # The build may have been shared while this order waited for its turn.
+                    order.artefact = self._cached(tenant, key, recipe)
+                    if order.artefact is None:
+                        self._compile(order, tenant, key, recipe)
+        except Exception as error:
+            self.counters["compile_failures"] += 1
+            order.failure = str(error)
+            log.warning("a compile failed, so its graph stays eager: %s", error)
+        finally:
+            order.done.set()
+
+    def _cached(self, tenant: str, key: str, recipe: Recipe) -> Artefact | None:
+        try:
+            if (package := self._source.find_build(tenant, key)) is None:
+                return None
+            artefact = Artefact(package, recipe.formats)
+        except Exception as error:
+            log.warning("the shared build %s cannot be loaded: %s", key, error)
+            return None
+        self.counters["build_cache_loads"] += 1
+        return artefact
+
+    def _compile(self, order: Order, tenant: str, key: str, recipe: Recipe) -> None:
+        with tempfile.TemporaryDirectory(prefix="graphmill-", ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            (folder / RECIPE_FILE).write_bytes(msgspec.json.encode(recipe))
+            if not self._run_process(order, folder):
+                return
+            order.artefact = Artefact(folder / PACKAGE_FILE, recipe.formats)
+            self.counters["compiles"] += 1
+            try:
+                self._source.share_build(tenant, key, folder / PACKAGE_FILE)
+            except Exception as error:
+                log.warning("the build %s could not be shared: %s", key, error)
+
+    def _run_process(self, order: Order, folder: Path) -> bool:
+        """False if the order was withdrawn."""
+        if self._withdrawn(order):
+            return False
+        deadline = time.monotonic() + COMPILE_SECONDS
+        # The process ends its whole group when its input closes: on leaving this block, or on
+        # this worker's death by any signal.
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", "graphmill_worker.inductor", str(folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env=os.environ | _environment(folder),
+            process_group=0,
+        ) as process:
+            niceness = os.getpriority(os.PRIO_PROCESS, 0) + self._niceness
+            os.setpriority(os.PRIO_PROCESS, process.pid, niceness)
+            while process.poll() is None:
+                if order.cancelled.wait(_POLL_SECONDS) or self._withdrawn(order):
+                    return False
+                if time.monotonic() > deadline:
+                    raise CompileFailed(f"it took more than {COMPILE_SECONDS:.0f} seconds")
+        if (failure := folder / FAILURE_FILE).exists():
+            raise CompileFailed(failure.read_text())
+        if process.returncode:
+            raise CompileFailed(f"the compile process ended with status {process.returncode}")
+        return True
+
+    def _withdrawn(self, order: Order) -> bool:
+        return order.cancelled.is_set() or self._closed.is_set()
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    """Keeps Inductor quiet, on one core, and in a folder that is deleted afterwards."""
+    return {
+        "PYTHONWARNINGS": "ignore",
+        "TORCH_LOGS": "-inductor",
+        "TMPDIR": str(folder),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }

@@ -1,0 +1,1 @@
+"""Looks inside a job, node by node: dumps, overflow checks and profiles."""

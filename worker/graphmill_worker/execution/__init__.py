@@ -1,0 +1,1 @@
+"""Performs a task: fetch, build, compute, store, report. Start at `executor`."""

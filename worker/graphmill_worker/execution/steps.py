@@ -1,0 +1,114 @@
+"""One write: a training step, or a run of a graph that changes its buffers. All of it, or none."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+
+from graphmill_models.api.protocol import Outcome
+from graphmill_models.errors import Error
+from graphmill_models.tensors import Tensors
+from graphmill_worker.batching.batches import on_device
+from graphmill_worker.builds.build import Build
+from graphmill_worker.builds.formats import formatted
+from graphmill_worker.data.tensors import Job, inline, input_bytes
+from graphmill_worker.debug.inspections import Inspection
+from graphmill_worker.execution.turns import Turn
+from graphmill_worker.state.training import Trainer
+
+
+class Torn(Error):
+    """The step failed where it cannot be undone, so the session's state must be dropped."""
+
+
+def cause_of(error: Exception) -> Exception:
+    cause = error.__cause__
+    return cause if isinstance(error, Torn) and isinstance(cause, Exception) else error
+
+
+def step(turn: Turn, build: Build, job: Job, inspection: Inspection | None = None) -> Outcome:
+    """Makes the job the session's last write. Any error but `Torn` has changed nothing."""
+    session, device, work = turn.session, turn.runtime.device, job.work
+    turn.admit(build, input_bytes(job))
+    trainer = session.trainers.find(build)
+    held = session.arguments(build)
+    undo = [
+        (session.variables.masters[n], session.variables.masters[n].clone()) for n in build.mutated
+    ]
+    try:
+        clock = turn.runtime.events.stopwatch()
+        inputs = build.lowered(on_device(job, build.signature.inputs, device))
+        clock.lap("copy_in")
+        if build.random:
+            turn.seed(work)
+        outputs = _run(build, trainer, held, inputs, inspection)
+        clock.lap("compute")
+        # Copied before the optimiser moves the weights, of which an output may be a view.
+        share = {name: inline(host) for name, host in build.named(device.copy_out(outputs)).items()}
+        if work.chained:
+            turn.keep(work, build.named(outputs))
+        clock.lap("copy_out")
+    except Exception as error:
+        if not _undo(undo, trainer):
+            raise Torn from error
+        raise
+    try:
+        moved = trainer is not None and trainer.commit(work.lr)
+        clock.lap("compute")
+        timings = turn.timings(clock)
+    except Exception as error:
+        raise Torn from error
+    session.variables.wrote(build.written if moved else build.mutated, work.id)
+    if trainer:
+        session.trainers.unsaved[trainer.training.trainer] = work.id
+    session.follows = work.id
+    return Outcome(work.id, "succeeded", share, timings=timings, fingerprint=fingerprint(share))
+
+
+def fingerprint(outputs: Tensors) -> str:
+    digest = hashlib.sha256()
+    for output in outputs.values():
+        digest.update(str(output.spec).encode())
+        digest.update(output.data or b"")
+    return digest.hexdigest()[:32]
+
+
+def _run(
+    build: Build,
+    trainer: Trainer | None,
+    held: list[torch.Tensor],
+    inputs: list[torch.Tensor],
+    inspection: Inspection | None,
+) -> Sequence[torch.Tensor]:
+    with torch.set_grad_enabled(trainer is not None):
+        arguments, write_backs = list(held), []
+        for at, (need, wanted) in enumerate(zip(build.needs, build.formats, strict=True)):
+            if trainer and need.name in build.trained:
+                arguments[at] = trainer.leaves[need.name]
+            elif need.name in build.mutated:
+                # An alias, so that autograd's history does not stick to the master.
+                arguments[at] = held[at].detach()
+            if wanted != need.format:
+                arguments[at] = formatted(arguments[at], wanted, copy=True)
+                write_backs += [(held[at], arguments[at])] if need.name in build.mutated else []
+        run = (lambda *given: inspection.run(build.module, *given)) if inspection else build.module
+        outputs: Sequence[torch.Tensor] = run(*arguments, *inputs)
+        if trainer:
+            trainer.backward(build.named(outputs)[trainer.training.loss])
+    with torch.no_grad():
+        for master, copy in write_backs:
+            # What the run left alone keeps its exact value.
+            master.copy_(torch.where(copy == master.to(copy.dtype), master, copy))
+    return [output.detach() for output in outputs]
+
+
+def _undo(copies: list[tuple[torch.Tensor, torch.Tensor]], trainer: Trainer | None) -> bool:
+    """Says False if the device can no longer copy."""
+    if trainer:
+        trainer.discard()
+    try:
+        for master, before in copies:
+            master.copy_(before)
+    except RuntimeError:
+        return False
+    return True

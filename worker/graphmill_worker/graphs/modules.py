@@ -1,0 +1,195 @@
+"""Builds a graph into an `fx.GraphModule` that takes its variables as arguments.
+
+fx generates Python source from its nodes, so no string from the graph goes into one: names are
+generated, keywords come from torch's schemas, and text arguments are attributes of the module.
+"""
+
+import keyword
+import linecache
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from graphmill_models.errors import InvalidGraph
+from graphmill_models.graph import nodes, operators
+from graphmill_models.graph.graphs import Graph
+from graphmill_models.graph.nodes import Argument, Block, Node
+from graphmill_worker.graphs import value_checks
+from graphmill_worker.graphs.mutations import find_effects
+from graphmill_worker.graphs.schemas import bind, resolve_arithmetic, resolve_operator
+
+aten = torch.ops.aten
+
+_FOR_ANY_STRIDES = {
+    aten.view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
+"""A view that worked for the exporter can fail in another layout, or on another device."""
+
+_STORED_ARGUMENTS = ("fill_value", "max", "min", "s", "value")
+
+
+def build_module(
+    graph: Graph, device: torch.device, precision: torch.dtype | None = None
+) -> fx.GraphModule:
+    """Call it as `module(*variables, *inputs)` for a tuple of the signature's outputs.
+
+    With a `precision`, pass float32 variables and inputs in that dtype. Outputs keep the
+    signature's dtypes. Each of the graph's nodes has its `name` and `layer` in `meta`.
+    """
+    effects = find_effects(graph)
+    builder = _Builder(graph.body, device, precision)
+    write_backs = []
+    if effects.needs_exported_strides:
+        for value, variable in zip(graph.body.inputs, graph.variables, strict=False):
+            if len(variable.shape) == 4:
+                resident, written = builder.values[value], variable.name in effects.written
+                copy = builder.make_contiguous(value, always_copy=written)
+                write_backs += [(resident, copy)] if written else []
+        for value in graph.body.inputs[len(graph.variables) :]:
+            builder.make_contiguous(value, always_copy=True)
+    outputs = builder.add_nodes()
+    for pair in write_backs:
+        builder.call(aten.copy_.default, *(builder.call(aten.detach.default, t) for t in pair))
+    if precision is not None:
+        outputs = [
+            builder.call(aten.to.dtype, output, torch.float32)
+            if port.dtype == "float32"
+            else output
+            for output, port in zip(outputs, graph.signature.outputs, strict=True)
+        ]
+    return builder.module(tuple(outputs))
+
+
+def release_module(module: fx.GraphModule) -> None:
+    """Frees its generated source, which fx keeps for as long as the process lives."""
+    for part in module.modules():
+        filename = type(part).forward.__code__.co_filename
+        fx.graph_module._loader.eval_cache.pop(filename, None)
+        linecache.cache.pop(filename, None)
+
+
+def written_variables(graph: Graph) -> set[str]:
+    """The variables that a run may change: in place, through a view, or as running statistics."""
+    return find_effects(graph).written
+
+
+class _Builder:
+    def __init__(self, block: Block, device: torch.device, precision: torch.dtype | None) -> None:
+        self._block, self._device, self._precision = block, device, precision
+        self._graph = fx.Graph()
+        self._attributes: dict[str, Any] = {}
+        self.values: dict[str, fx.Node] = {}
+        for position, name in enumerate(block.inputs):
+            self.values[name] = self._graph.placeholder(f"arg{position}")
+            self.values[name].meta.update(name=name, layer="")
+
+    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        return self._graph.call_function(target, args, kwargs)
+
+    def make_contiguous(self, name: str, always_copy: bool) -> fx.Node:
+        op = aten.clone.default if always_copy else aten.contiguous.default
+        self.values[name] = self.call(op, self.values[name], memory_format=torch.contiguous_format)
+        return self.values[name]
+
+    def add_nodes(self) -> list[Any]:
+        """Returns the block's outputs."""
+        for node in self._block.nodes:
+            made = self._node(node)
+            made.meta.update(name=node.name, layer=node.layer)
+            if node.default_float and self._precision is not None:
+                made = self.call(aten.to.dtype, made, self._precision)
+            self.values[node.name] = made
+        return [self._argument(output) for output in self._block.outputs]
+
+    def module(self, result: Any) -> fx.GraphModule:
+        self._graph.output(result)
+        # What the builder added itself, such as a cast, is named too: meta is never missing.
+        for node in self._graph.nodes:
+            node.meta.setdefault("name", node.name)
+            node.meta.setdefault("layer", "")
+        return fx.GraphModule(self._attributes, self._graph)
+
+    def _node(self, node: Node) -> fx.Node:
+        if node.op in operators.CONTROL_FLOW:
+            return self._control_flow(node)
+        if node.op == operators.GETITEM or node.op in operators.ARITHMETIC:
+            function, args = resolve_arithmetic(node.op), [*map(self._argument, node.args)]
+            if function is operator.pow and isinstance(args[0], int | float):
+                # fx writes `-1 ** n`, which Python reads as `-(1 ** n)`.
+                args[0] = self.call(operator.pos, args[0])
+            return self.call(function, *args)
+        if any(map(keyword.iskeyword, node.op.split("."))):
+            raise InvalidGraph(f"fx cannot write a call of {node.op}; for random_, use randint")
+        op = resolve_operator(node.op)
+        given = {name: self._argument(argument) for name, argument in node.kwargs.items()}
+        if self._precision is not None:
+            given = {name: _within(self._precision, op, name, given[name]) for name in given}
+        positional, keywords = bind(op, given, self._device)
+        if check := value_checks.CHECKS.get(operators.family(node.op)):
+            names = [parameter.name for parameter in op._schema.arguments]
+            arguments = dict(zip(names, positional, strict=False)) | keywords
+            self._graph.call_function(check, (), arguments).meta["layer"] = node.layer
+        return self._graph.call_function(_FOR_ANY_STRIDES.get(op, op), positional, keywords)
+
+    def _control_flow(self, node: Node) -> fx.Node:
+        name = node.op.partition(".")[2]
+        args: list[Any] = [
+            self._subgraph(argument, is_predicate=name == "while_loop" and position == 0)
+            if isinstance(argument, Block)
+            else self._argument(argument)
+            for position, argument in enumerate(node.args)
+        ]
+        if name == "wrap_with_autocast":
+            dtype, enabled, body, operands = args
+            args = [self._device.type, dtype, enabled, False, body, *operands]
+        elif name in ("cond", "while_loop"):
+            args = [tuple(arg) if isinstance(arg, list) else arg for arg in args]
+        elif name == "scan":
+            args[-1] = tuple(args[-1])
+        return self.call(getattr(torch.ops.higher_order, name), *args)
+
+    def _subgraph(self, block: Block, is_predicate: bool) -> fx.Node:
+        builder = _Builder(block, self._device, self._precision)
+        outputs = builder.add_nodes()
+        return self._attribute(
+            builder.module(outputs[0] if is_predicate and outputs else tuple(outputs))
+        )
+
+    def _attribute(self, value: str | fx.GraphModule) -> fx.Node:
+        name = f"attribute{len(self._attributes)}"
+        self._attributes[name] = value
+        return self._graph.get_attr(name)
+
+    def _argument(self, argument: Argument | list[Any]) -> Any:
+        match argument:
+            case nodes.Ref(name):
+                return self.values[name]
+            case list():
+                return [self._argument(item) for item in argument]
+            case str():
+                return self._attribute(argument)
+            case nodes.NonFinite(value):
+                return float(value)
+            case nodes.Complex(real, imag):
+                return complex(self._argument(real), self._argument(imag))
+            case nodes.DType("float32") if self._precision is not None:
+                return self._precision
+            case nodes.DType(name) | nodes.MemoryFormat(name):
+                return getattr(torch, name)
+            case nodes.Device():
+                return self._device
+        return argument
+
+
+def _within(precision: torch.dtype, op: Any, name: str, value: Any) -> Any:
+    """Caps a number that is stored as it is, or that stands for "as large as can be"."""
+    stored = name in _STORED_ARGUMENTS or op.overloadpacket is aten.where
+    largest = torch.finfo(precision).max
+    if isinstance(value, float) and (largest if stored else 1e30) < abs(value) < math.inf:
+        return math.copysign(min(abs(value), largest), value)
+    return value

@@ -1,0 +1,1 @@
+"""The single-op manager, which runs one operator without a graph, and its plug-ins."""

@@ -1,0 +1,167 @@
+"""One incarnation of a worker: one process on one device, started by the supervisor.
+
+It is crash-only. Whatever it cannot mend, it exits on, and the supervisor reports its end.
+"""
+
+import gc
+import logging
+import math
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from typing import TYPE_CHECKING, NoReturn
+
+from graphmill_models import limits, logs
+from graphmill_models.api import protocol
+from graphmill_models.api.protocol import Registration, Welcome
+from graphmill_models.errors import Error, Unavailable
+from graphmill_models.http.transport import Transport
+from graphmill_models.settings import WorkerSettings
+from graphmill_worker.supervision import scratch
+from graphmill_worker.supervision.exits import DRAIN_SIGNAL, Exit, leave
+
+if TYPE_CHECKING:
+    from graphmill_worker.execution.executor import Executor
+
+_TICK_SECONDS = 0.05
+_CUT_OFF_SECONDS = 30.0
+"""A worker without a broker still attracts leases, so after this long it gives up its place."""
+
+log = logging.getLogger("graphmill_worker.process")
+
+
+class Process:
+    def __init__(self, settings: WorkerSettings, worker_id: str) -> None:
+        self._settings, self._id = settings, worker_id
+        self._leave_by = math.inf
+        self._terminations = 0
+
+    def run(self, device: str, sharers: int, supervisor: int) -> NoReturn:
+        # A broken installation must end as `CANNOT_START`, which the supervisor does not retry.
+        try:
+            from graphmill_worker.devices.opening import open_device
+            from graphmill_worker.execution.executor import Executor
+            from graphmill_worker.process.heartbeats import Heartbeats
+            from graphmill_worker.process.inbox import Inbox
+            from graphmill_worker.process.link import Link
+            from graphmill_worker.process.tasks import Tasks
+
+            opened = open_device(device.partition(":")[0])
+            # Only now, since the device tunes malloc for the threads that start after it.
+            _vital("supervisor", lambda: self._follow(supervisor))
+            budget = self._settings.memory_bytes or opened.default_budget // sharers
+            link = Link(self._settings, self._id)
+            executor = Executor(opened, link, budget)
+            registration = _registration(executor, device, opened.arch, budget)
+        except Exception as error:
+            log.debug("while starting", exc_info=True)
+            leave(Exit.CANNOT_START, f"cannot start a worker on {device}: {error}")
+        # Torch's own objects live for ever, and a collection that walks them stalls a job.
+        gc.freeze()
+
+        welcome = self._register(registration)
+        try:
+            inbox = Inbox(self._settings.url, self._id, welcome)
+        except Unavailable as error:
+            leave(Exit.RESTART, str(error))
+        except Error as error:
+            leave(Exit.REFUSED, str(error))
+        tasks = Tasks(executor, link)
+        heartbeats = Heartbeats(self._settings, self._id, welcome, executor, tasks)
+
+        def run_task(task_id: int, payload: str | None) -> None:
+            tasks.run(task_id, payload)
+            heartbeats.tell_changes()
+
+        signal.signal(signal.SIGTERM, self._on_signal)
+        signal.signal(DRAIN_SIGNAL, self._on_signal)
+        _vital("heartbeats", heartbeats.beat)
+        _vital("orders", heartbeats.obey)
+        _vital("limits", lambda: _repeat(tasks.enforce_limits))
+        _vital("celery", lambda: inbox.consume(run_task, heartbeats.nudge))
+        log.info("ready on %s, with %s", device, limits.size_text(budget))
+
+        while not heartbeats.drained:
+            time.sleep(_TICK_SECONDS)
+            now = time.monotonic()
+            if self._terminations > 1 or now > self._leave_by:
+                leave(Exit.LEFT, "stopping undrained; its unfinished jobs will run elsewhere")
+            if self._leave_by < math.inf and not heartbeats.leaving:
+                log.info("draining")
+                heartbeats.leaving = True
+                heartbeats.nudge()
+            if now - (inbox.cut_off_at or now) > _CUT_OFF_SECONDS and not tasks.held():
+                leave(Exit.RESTART, f"the broker has been unavailable for {_CUT_OFF_SECONDS:g} s")
+        executor.shutdown()
+        leave(Exit.LEFT, "drained")
+
+    def _register(self, registration: Registration) -> Welcome:
+        transport = Transport(self._settings.url, self._settings.token, patience=10, timeout=10)
+        while True:
+            try:
+                return transport.call(protocol.REGISTER, registration, worker=self._id)
+            except Unavailable as error:
+                log.warning("%s; trying again", error)
+                time.sleep(1)
+            except Error as error:
+                leave(Exit.REFUSED, f"the scheduler refused this worker: {error}")
+
+    def _follow(self, supervisor: int) -> NoReturn:
+        """Ends this process and its compilers as soon as the supervisor is gone."""
+        while os.getppid() == supervisor:
+            time.sleep(0.2)
+        transport = Transport(self._settings.url, self._settings.token, patience=0, timeout=1)
+        with suppress(Error):
+            farewell = protocol.Farewell(False, "lost its supervisor")
+            transport.call(protocol.FAREWELL, farewell, worker=self._id)
+        os.killpg(os.getpid(), signal.SIGKILL)
+        os._exit(Exit.LEFT)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._terminations += number == signal.SIGTERM
+        self._leave_by = min(self._leave_by, time.monotonic() + self._settings.drain_seconds)
+
+
+def _vital(name: str, work: Callable[[], object]) -> None:
+    """Starts a thread that the process cannot do without."""
+
+    def guarded() -> None:
+        try:
+            work()
+        except Exception:
+            log.exception("the %s thread failed", name)
+        leave(Exit.CRASHED, f"the {name} thread has ended")
+
+    threading.Thread(target=guarded, name=name, daemon=True).start()
+
+
+def _repeat(action: Callable[[], None]) -> NoReturn:
+    while True:
+        time.sleep(_TICK_SECONDS)
+        action()
+
+
+def _registration(executor: "Executor", device: str, arch: str, budget: int) -> Registration:
+    return Registration(
+        protocol=protocol.VERSION,
+        release=version("graphmill"),
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        device=device,
+        arch=arch,
+        torch=version("torch"),
+        memory_bytes=budget,
+        operators=list(executor.operators()),
+    )
+
+
+def main(worker_id: str, device: str, sharers: str, supervisor: str) -> NoReturn:
+    settings = WorkerSettings.from_environment()
+    logs.configure(settings.log_format, settings.log_level, [settings.token], worker=worker_id)
+    scratch.claim()
+    Process(settings, worker_id).run(device, int(sharers), int(supervisor))

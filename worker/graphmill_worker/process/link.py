@@ -1,0 +1,105 @@
+"""The worker's calls to the scheduler about tasks and blobs. Each waits for as long as it takes."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from graphmill_models import tensors
+from graphmill_models.api import blobs, protocol
+from graphmill_models.api.basics import Empty
+from graphmill_models.api.protocol import Compiled, ReadState, Report, Revision, Save, State, Task
+from graphmill_models.errors import NotFound
+from graphmill_models.http.exchanges import CorruptBlob
+from graphmill_models.http.transport import Transport
+from graphmill_models.settings import WorkerSettings
+from graphmill_models.tensors import Digest
+from graphmill_worker.data.upstream import DamagedBlob, LeaseLost
+from graphmill_worker.process.cache import Cache
+
+
+class Link:
+    """The runtime's `Source`."""
+
+    def __init__(self, settings: WorkerSettings, worker_id: str) -> None:
+        self._transport = Transport(settings.url, settings.token, patience=math.inf)
+        self._cache = Cache(settings.cache, settings.cache_bytes)
+        self._worker = worker_id
+        self._serving: dict[int, Task] = {}
+
+    def task(self, task_id: int) -> Task:
+        with _leased():
+            return self._transport.call(
+                protocol.GET_TASK, Empty(), worker=self._worker, task=task_id
+            )
+
+    @contextmanager
+    def serving(self, task: Task) -> Iterator[None]:
+        """Keeps the task's inputs, which are read once, from pushing weights out of the cache."""
+        self._serving[task.id] = task
+        try:
+            yield
+        finally:
+            del self._serving[task.id]
+
+    def report(self, task_id: int, report: Report) -> bool:
+        verdict = self._transport.call(protocol.REPORT, report, worker=self._worker, task=task_id)
+        return verdict.accepted
+
+    def revision(self, revision: int) -> Revision:
+        # A revision outlives the jobs that use it, so it is gone only if they are.
+        with _leased():
+            return self._transport.call(protocol.GET_REVISION, Empty(), revision=revision)
+
+    def state(self, task: Task, *, log: bool) -> State:
+        with _leased():
+            return self._transport.call(
+                protocol.GET_STATE, ReadState(log), worker=self._worker, task=task.id
+            )
+
+    def save(self, save: Save) -> bool:
+        return self._transport.call(protocol.SAVE, save, worker=self._worker).accepted
+
+    def read(self, tenant: str, digest: Digest) -> bytearray:
+        if (cached := self._cache.get(tenant, digest)) is not None:
+            return cached
+        try:
+            data = self._transport.download(digest, tenant)
+        except (NotFound, CorruptBlob) as error:
+            raise DamagedBlob(digest) from error
+        if not self._is_input(digest):
+            self._cache.put(tenant, digest, data)
+        return data
+
+    def write(self, tenant: str, data: memoryview) -> Digest:
+        digest = tensors.digest(data)
+        if self._transport.call(blobs.OFFER, blobs.Offer([digest], tenant)).digests:
+            self._transport.upload(data, digest, tenant)
+        return digest
+
+    def find_build(self, tenant: str, key: str) -> Path | None:
+        try:
+            digest = self._transport.call(protocol.GET_BUILD, Compiled(tenant), key=key).blob
+            if digest is None:
+                return None
+            self.read(tenant, digest)
+        except (NotFound, DamagedBlob):
+            return None
+        path = self._cache.path(tenant, digest)
+        return path if path.exists() else None
+
+    def share_build(self, tenant: str, key: str, path: Path) -> None:
+        digest = self.write(tenant, memoryview(path.read_bytes()))
+        self._transport.call(protocol.PUT_BUILD, Compiled(tenant, digest), key=key)
+
+    def _is_input(self, digest: Digest) -> bool:
+        jobs = (job for task in list(self._serving.values()) for job in task.jobs)
+        return any(tensor.blob == digest for job in jobs for tensor in job.inputs.values())
+
+
+@contextmanager
+def _leased() -> Iterator[None]:
+    try:
+        yield
+    except NotFound as error:
+        raise LeaseLost(str(error)) from None

@@ -1,0 +1,118 @@
+"""The tasks in hand: each runs once, and ends in a report or with its lease lost."""
+
+import base64
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Collection
+
+import msgspec
+
+from graphmill_models import ids
+from graphmill_models.api.protocol import ContextKey, Report, Task
+from graphmill_models.errors import Error, JobFailed
+from graphmill_worker.data.upstream import LeaseLost
+from graphmill_worker.devices.interface import DevicePoisoned
+from graphmill_worker.execution.executor import Executor
+from graphmill_worker.execution.watches import Watch, blame
+from graphmill_worker.process.link import Link
+from graphmill_worker.supervision.exits import Exit, leave
+
+_REMEMBERED = 1024
+"""Reported tasks, by which a message that was repeated or late is known."""
+
+_decoder = msgspec.msgpack.Decoder(Task)
+log = logging.getLogger(__name__)
+
+
+class Tasks:
+    def __init__(self, executor: Executor, link: Link) -> None:
+        self._executor, self._link = executor, link
+        self._lock = threading.Lock()
+        self._held: dict[int, Watch | None] = {}
+        self._reported: deque[int] = deque(maxlen=_REMEMBERED)
+
+    def held(self) -> list[int]:
+        return list(self._held)
+
+    def run(self, task_id: int, payload: str | None) -> None:
+        with self._lock:
+            if task_id in self._held or task_id in self._reported:
+                return
+            self._held[task_id] = None
+        try:
+            task = self._link.task(task_id) if payload is None else _decode(payload)
+            with self._link.serving(task):
+                self._perform(task)
+        except LeaseLost as error:
+            log.info("dropping a task: %s", error, extra={"task": task_id})
+        except DevicePoisoned as error:
+            leave(Exit.CRASHED, f"the device is of no more use: {error}")
+        except Exception:
+            log.exception("a task could be neither run nor failed", extra={"task": task_id})
+            leave(Exit.CRASHED, "giving its jobs back to the scheduler")
+        finally:
+            del self._held[task_id]
+
+    def cancel(self, jobs: Collection[int]) -> None:
+        for watch in self._held.copy().values():
+            if watch:
+                watch.cancel(jobs)
+
+    def enforce_limits(self) -> None:
+        """Ends the process if a batch must be stopped, after reporting its jobs."""
+        for task_id, watch in self._held.copy().items():
+            if watch and (interruption := watch.interruption(time.monotonic())):
+                try:
+                    self._link.report(task_id, interruption.report)
+                finally:
+                    leave(Exit.RESTART, f"restarting, since {interruption.reason}")
+
+    def _perform(self, task: Task) -> None:
+        watch = self._held[task.id] = Watch(task)
+        try:
+            self._executor.perform(task, lambda report: self._deliver(task, report), watch)
+        except (LeaseLost, DevicePoisoned):
+            raise
+        except Exception as error:
+            log.exception("a task met an unexpected error", extra=_fields(task))
+            if task.writes:
+                # Its variables may be half written. The next task loads them afresh.
+                self._executor.release(ContextKey(task.session))
+            self._fail(task, f"the worker met an unexpected {type(error).__name__}: {error}")
+
+    def _deliver(self, task: Task, report: Report) -> bool:
+        try:
+            accepted = self._report(task, report)
+        except Error as error:
+            log.error("the scheduler would not take a report: %s", error, extra=_fields(task))
+            self._fail(task, f"the job's result could not be stored: {error}")
+            return False
+        for outcome in report.outcomes:
+            if accepted and outcome.error:
+                fields = {"job": ids.job_id(outcome.id), "session": task.session_name}
+                log.info("a job failed: %s", outcome.error.error, extra=fields)
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("reported a %s task", task.kind, extra=_fields(task))
+        return accepted
+
+    def _fail(self, task: Task, reason: str) -> None:
+        # The scheduler gives up on a session after three replay errors, so neither report loops.
+        outcomes = blame(task.jobs, JobFailed(reason))
+        self._report(task, Report(outcomes, replay_error=None if outcomes else reason))
+
+    def _report(self, task: Task, report: Report) -> bool:
+        accepted = self._link.report(task.id, report)
+        with self._lock:
+            self._reported.append(task.id)
+        return accepted
+
+
+def _decode(payload: str) -> Task:
+    return _decoder.decode(base64.b64decode(payload))
+
+
+def _fields(task: Task) -> dict[str, object]:
+    jobs = [ids.job_id(job.id) for job in task.jobs]
+    return {"task": task.id, "session": task.session_name, "jobs": jobs}

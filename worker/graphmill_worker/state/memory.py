@@ -1,0 +1,141 @@
+"""The memory budget: which sessions are on the device, and which leave to make room."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+
+from graphmill_models.api.protocol import ContextKey, Task
+from graphmill_models.errors import JobFailed
+from graphmill_models.limits import MIB, size_text
+from graphmill_worker.data.upstream import Source
+from graphmill_worker.devices.interface import Device
+from graphmill_worker.state import checkpoints
+from graphmill_worker.state.contexts import Registry
+from graphmill_worker.state.sessions import Session
+from graphmill_worker.state.weights import Weights
+
+log = logging.getLogger(__name__)
+
+_WORTH_RETURNING = MIB
+_KEPT_SHARE = 8
+
+
+class OverBudget(JobFailed):
+    """What was asked for does not fit, even with everything else evicted."""
+
+
+class Memory:
+    """Its methods need the compute lock."""
+
+    def __init__(self, budget: int, device: Device, source: Source, counters: Counter[str]) -> None:
+        self.budget = budget
+        self.registry = Registry()
+        self.sessions: dict[int, Session] = {}
+        """The least recently used comes first."""
+        self._device, self._source, self._counters = device, source, counters
+        self._weights = Weights()
+        self._unreturned = 0
+
+    @property
+    def room(self) -> int:
+        return self.budget - self.registry.nbytes()
+
+    def use(self, task: Task) -> Session:
+        session = self.sessions.pop(task.session, None) or Session(
+            task, self._device, self._source, self._weights, self.registry
+        )
+        self.sessions[session.id] = session
+        return session
+
+    def kept_limit(self, session: Session) -> int:
+        """How much of its chained outputs a session may keep. They evict nothing."""
+        return min(self.budget // _KEPT_SHARE, session.kept.nbytes + self.room)
+
+    def make_room(self, session: Session, revision: int | None, wanted: Callable[[], int]) -> bool:
+        """Evicts until there is room, sparing that build of that session.
+
+        `wanted` is asked anew each time, because an evicted session may take shared weights along.
+        """
+        while wanted() > self.room:
+            if not (
+                self._drop_kept() or self._evict_oldest(session) or self._shed(session, revision)
+            ):
+                return False
+        return True
+
+    def relieve(self, session: Session, revision: int | None) -> bool:
+        """After the device ran out: evicts half of the others, and says if anything was freed."""
+        self._counters["out_of_memory"] += 1
+        evicted = [self._evict_oldest(session) for _ in range(len(self.sessions) // 2)]
+        if freed := any(evicted) or self._drop_kept() or self._shed(session, revision):
+            self._device.return_memory()
+        return freed
+
+    def sizes(self, session: Session) -> str:
+        return (
+            f"session {session.name!r} holds {size_text(self.registry.nbytes(session.id))} of this "
+            f"worker's budget of {size_text(self.budget)}, on a device of "
+            f"{size_text(self._device.memory_bytes)}"
+        )
+
+    def evict(self, session: Session) -> None:
+        # The verdict is set by a thread that needs no lock, so this wait cannot deadlock.
+        session.settled.wait()
+        self._save(session)
+        self._counters["evictions"] += 1
+        self.release(ContextKey(session.id))
+
+    def release(self, key: ContextKey) -> None:
+        before = self.registry.nbytes(key.session)
+        if key == ContextKey(key.session):
+            self.sessions.pop(key.session, None)
+        self.registry.destroy(key)
+        self._unreturned += before - self.registry.nbytes(key.session)
+
+    def return_freed(self) -> None:
+        if self._unreturned >= _WORTH_RETURNING:
+            self._unreturned = 0
+            self._device.return_memory()
+
+    def close(self) -> None:
+        self.sessions.clear()
+        self.registry.destroy_all()
+        self._device.return_memory()
+
+    def _drop_kept(self) -> bool:
+        """Chained outputs are the cheapest thing to lose."""
+        keepers = [session for session in self.sessions.values() if session.kept.nbytes]
+        for session in keepers:
+            session.kept.clear()
+        return bool(keepers)
+
+    def _evict_oldest(self, spared: Session) -> bool:
+        others = [session for session in self.sessions.values() if session is not spared]
+        if others:
+            self.evict(min(others, key=lambda session: not session.settled.is_set()))
+        return bool(others)
+
+    def _shed(self, session: Session, revision: int | None) -> bool:
+        """Frees one thing of the session's own that the build does not need."""
+        for other in session.builds.keys() - {revision}:
+            session.destroy_build(other)
+            return True
+        # What other graphs have written can leave once it is saved.
+        if not session.settled.is_set() or not session.holds_orphans():
+            return False
+        before = self.registry.nbytes(session.id)
+        self._save(session)
+        return self.registry.nbytes(session.id) < before
+
+    def _save(self, session: Session) -> None:
+        if not session.unsaved:
+            return
+        try:
+            save = checkpoints.snapshot(session, self._device, copy=False).commit(self._source)
+        except Exception as error:
+            self._device.check(error)
+            log.warning("Session %s was not saved, and will be replayed: %s", session.name, error)
+            return
+        if save:
+            self._counters["checkpoints"] += 1
+            session.saved(save.variables, save.trainers, save.covers)

@@ -1,0 +1,185 @@
+"""What a worker holds of one session. Only the thread with the compute lock changes it."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from graphmill_models.api.protocol import ContextKey, Format, State, Task
+from graphmill_models.tensors import Tensors
+from graphmill_worker.builds.build import Build
+from graphmill_worker.data.tensors import read_tensor
+from graphmill_worker.data.upstream import Source
+from graphmill_worker.devices.interface import Device, Stream
+from graphmill_worker.graphs.modules import release_module
+from graphmill_worker.state.chains import KeptOutputs
+from graphmill_worker.state.contexts import Label, Registry, Resource
+from graphmill_worker.state.training import Trainer
+from graphmill_worker.state.variables import Variables
+from graphmill_worker.state.weights import Weights
+
+
+class Trainers:
+    """A session's optimisers. One outlives its graph until its state has been saved."""
+
+    def __init__(self, tenant: str, device: Device, source: Source, variables: Variables) -> None:
+        self.stored: dict[str, Tensors] = {}
+        self.unsaved: dict[str, int] = {}
+        """The last step of each trainer that has stepped since it was saved."""
+        self.live: dict[str, Trainer] = {}
+        self.nbytes = 0
+        self._tenant, self._device, self._source = tenant, device, source
+        self._variables = variables
+
+    def find(self, build: Build) -> Trainer | None:
+        trainer = self.live.get(build.training.trainer) if build.training else None
+        return trainer if trainer and trainer.training == build.training else None
+
+    def load(self, build: Build) -> None:
+        """Makes the build's trainer, with the state that goes by its name."""
+        if build.training is None or self.find(build):
+            return
+        name = build.training.trainer
+        masters = {n: self._variables.masters[n] for n in build.names if n in build.trained}
+        trainer = Trainer(build.training, masters)
+        if name in self.live:
+            state = self.live[name].state()
+        else:
+            stored = self.stored.get(name, {})
+            state = {k: read_tensor(self._source, self._tenant, v) for k, v in stored.items()}
+        trainer.restore(state, self._device)
+        self._hold(self.live | {name: trainer})
+
+    def saved(self, values: dict[str, Tensors], covers: int) -> None:
+        for name, stored in values.items():
+            if name in self.unsaved and self.unsaved[name] <= covers:
+                self.stored[name] = stored
+                del self.unsaved[name]
+
+    def prune(self, used: set[str]) -> None:
+        self._hold({n: t for n, t in self.live.items() if n in used or n in self.unsaved})
+
+    def clear(self) -> None:
+        self.unsaved.clear()
+        self._hold({})
+
+    def _hold(self, live: dict[str, Trainer]) -> None:
+        self.live, self.nbytes = live, sum(trainer.nbytes for trainer in live.values())
+
+
+class Session:
+    def __init__(
+        self, task: Task, device: Device, source: Source, weights: Weights, registry: Registry
+    ) -> None:
+        self.id, self.name, self.tenant = task.session, task.session_name, task.tenant
+        self.follows: int | None = None
+        """The last write that the values here reflect, or None if they are not to be used."""
+        self.manifest = self.formats = -1
+        self.resident: dict[str, Format] = {}
+        self.settled = threading.Event()
+        """Clear from a writer's compute until its verdict, when nobody else may use the values."""
+        self.settled.set()
+        self.variables = Variables(task.tenant, device, source, weights)
+        self.trainers = Trainers(task.tenant, device, source, self.variables)
+        self.kept = KeptOutputs()
+        self.builds: dict[int, Build] = {}
+        self._streams: dict[str, Stream] = {}
+        self._device, self._registry = device, registry
+        registry.add(
+            ContextKey(self.id),
+            Label(self.tenant, self.name),
+            Resource(self.variables.close, lambda: self.variables.nbytes),
+            Resource(self.trainers.clear, lambda: self.trainers.nbytes),
+            Resource(self.kept.clear, lambda: self.kept.nbytes),
+        )
+
+    @property
+    def unsaved(self) -> bool:
+        return self.follows is not None and bool(self.variables.unsaved or self.trainers.unsaved)
+
+    def holds_orphans(self) -> bool:
+        """Whether some written variable or optimiser is here only because it is unsaved."""
+        written, trainers = self._in_use()
+        return not (
+            self.variables.masters.keys() <= written and self.trainers.live.keys() <= trainers
+        )
+
+    def learn(self, state: State) -> None:
+        """Takes a new manifest and new formats. Live values stay, and stale builds go."""
+        self.manifest, self.formats = state.manifest, state.formats
+        self.resident = state.changed_formats
+        self.variables.update(state.variables)
+        self.trainers.stored = dict(state.trainers)
+        if state.covers == self.follows:
+            self.saved(state.variables, state.trainers, state.covers)
+        for revision, build in list(self.builds.items()):
+            if build.formats_under(self.resident) != build.formats:
+                self.destroy_build(revision)
+
+    def saved(self, variables: Tensors, trainers: dict[str, Tensors], covers: int) -> None:
+        self.variables.saved(variables, covers)
+        self.trainers.saved(trainers, covers)
+        self._prune()
+
+    def drop_state(self) -> None:
+        """Forgets every write. That is always safe, since the log can be replayed."""
+        self.follows = None
+        self.trainers.clear()
+        self.variables.drop_writes()
+        self.kept.clear()
+        for build in self.builds.values():
+            build.guard.reset()
+
+    def add_build(self, build: Build) -> None:
+        revision = build.revision.id
+        self.builds[revision] = build
+        self._registry.add(
+            ContextKey(self.id, revision),
+            Label(self.tenant, self.name, build.revision.name),
+            Resource(partial(self._forget_build, revision), lambda: build.nbytes),
+            Resource(partial(release_module, build.module)),
+            Resource(build.tiers.close, lambda: build.tiers.nbytes),
+        )
+
+    def arguments(self, build: Build) -> list[torch.Tensor]:
+        """The build's variables as they are now, loaded if they must be."""
+        if (bound := self.variables.bound(build.revision.id)) is None:
+            return self.variables.bind(build.revision.id, build.needs, build.written)
+        return bound
+
+    def destroy_build(self, revision: int) -> None:
+        self._registry.destroy(ContextKey(self.id, revision))
+
+    def stream(self, name: str | None, released: Callable[[ContextKey], None]) -> Stream:
+        """The device stream of that name, made on first use. `released` hears of its end."""
+        if name is None:
+            return None
+        if name not in self._streams:
+            key = ContextKey(self.id, stream=name)
+            self._streams[name] = self._device.new_stream()
+            self._registry.add(
+                key,
+                Label(self.tenant, self.name),
+                Resource(partial(self._streams.__delitem__, name)),
+                Resource(partial(released, key)),
+            )
+        return self._streams[name]
+
+    def _forget_build(self, revision: int) -> None:
+        del self.builds[revision]
+        self._prune()
+
+    def _prune(self) -> None:
+        written, trainers = self._in_use()
+        self.trainers.prune(trainers)
+        written.update(name for trainer in self.trainers.live.values() for name in trainer.leaves)
+        self.variables.prune(
+            {need for build in self.builds.values() for need in build.needs}, written
+        )
+
+    def _in_use(self) -> tuple[set[str], set[str]]:
+        """The variables that the builds write, and their trainers."""
+        builds = self.builds.values()
+        written = {name for build in builds for name in build.written}
+        return written, {build.training.trainer for build in builds if build.training}

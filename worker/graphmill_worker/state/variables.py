@@ -1,0 +1,168 @@
+"""A session's variables on the device, in the formats that its builds need.
+
+A variable that nothing here writes is shared through `Weights`. One that is written has a master
+of its own, which is exact and contiguous, and its other formats are copies that follow the master.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+
+import torch
+
+from graphmill_models.tensors import Tensor, Tensors, byte_size
+from graphmill_worker.builds.formats import Need, exact, formatted
+from graphmill_worker.data.tensors import read_tensor
+from graphmill_worker.data.upstream import Source
+from graphmill_worker.devices.interface import Device
+from graphmill_worker.state.weights import Account, WeightKey, Weights
+
+
+class Variables:
+    def __init__(self, tenant: str, device: Device, source: Source, weights: Weights) -> None:
+        self.stored: Tensors = {}
+        """The saved values, which are the live ones too unless a variable is `unsaved`."""
+        self.unsaved: dict[str, int] = {}
+        """The last write to each variable that has changed since it was saved."""
+        self.masters: dict[str, torch.Tensor] = {}
+        self._tenant, self._device, self._source, self._weights = tenant, device, source, weights
+        self._account = Account()
+        self._shared: dict[Need, WeightKey] = {}
+        self._derived: dict[Need, torch.Tensor] = {}
+        self._derived_from: dict[Need, int | None] = {}
+        self._writes: dict[str, int] = {}
+        self._bound: dict[int, list[torch.Tensor]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return self._account.nbytes
+
+    def bound(self, revision: int) -> list[torch.Tensor] | None:
+        """What `bind` last gave for this revision, if nothing has changed since."""
+        return self._bound.get(revision)
+
+    def bind(
+        self, revision: int, needs: Sequence[Need], written: Iterable[str]
+    ) -> list[torch.Tensor]:
+        """A build's arguments. Loads what is absent, and brings derived copies up to date."""
+        for name in written:
+            if name not in self.masters:
+                self._make_master(name)
+        tensors = self._bound[revision] = [self._tensor(need) for need in needs]
+        return tensors
+
+    def size(self, needs: Sequence[Need], written: Collection[str]) -> int:
+        """What `bind` would take on an empty device."""
+        distinct = {need if need.name in written else self._key(need): need for need in needs}
+        return sum(map(self._size, distinct.values()))
+
+    def shortfall(self, needs: Sequence[Need], written: Collection[str]) -> int:
+        """What `bind` would add to the device now."""
+        absent: dict[Need | WeightKey, int] = {}
+        for need in needs:
+            if need.name in self.masters:
+                if need not in self._derived and not self._is_exact(need):
+                    absent[need] = self._size(need)
+            elif need.name in written:
+                absent[need] = self._size(need)
+            elif self._weights.find(key := self._key(need)) is None:
+                absent[key] = self._size(need)
+        return sum(absent.values())
+
+    def unshare(self, names: Iterable[str]) -> None:
+        """Lets go of the shared copies of variables whose value is about to be another."""
+        leaving = set(names)
+        self._release([need for need in self._shared if need.name in leaving])
+
+    def wrote(self, names: Iterable[str], write: int) -> None:
+        for name in names:
+            self.unsaved[name] = self._writes[name] = write
+        if self._derived:
+            self._bound.clear()
+
+    def saved(self, values: Tensors, covers: int) -> None:
+        for name, stored in values.items():
+            if name in self.unsaved and self.unsaved[name] <= covers:
+                self.stored[name] = stored
+                del self.unsaved[name]
+
+    def update(self, stored: Tensors) -> None:
+        """Takes a new manifest. Masters stay, and so does every tensor whose hash is the same."""
+        self.unshare(name for name, old in self.stored.items() if stored.get(name) != old)
+        self.stored = dict(stored)
+        self._drop_masters(self.masters.keys() - stored.keys())
+        self._bound.clear()
+
+    def prune(self, needs: Collection[Need], written: Collection[str]) -> None:
+        """Frees what no build needs, except the values that exist nowhere else."""
+        self._release([need for need in self._shared if need not in needs])
+        self._drop_derived([need for need in self._derived if need not in needs])
+        self._drop_masters(self.masters.keys() - self.unsaved.keys() - set(written))
+        self._bound.clear()
+
+    def drop_writes(self) -> None:
+        self._drop_masters(set(self.masters))
+
+    def close(self) -> None:
+        self.drop_writes()
+        self._release(list(self._shared))
+
+    def _tensor(self, need: Need) -> torch.Tensor:
+        if (master := self.masters.get(need.name)) is None:
+            key = self._key(need)
+            if need in self._shared and (held := self._weights.find(key)) is not None:
+                return held
+            tensor = self._weights.acquire(key, self._account, partial(self._load, need))
+            self._shared[need] = key
+            return tensor
+        if self._is_exact(need):
+            return master
+        if need not in self._derived:
+            self._derived[need] = formatted(master, need.format, copy=True)
+            self._account.nbytes += self._derived[need].nbytes
+        elif self._derived_from[need] != self._writes.get(need.name):
+            # In place, because a CUDA graph has recorded the address.
+            self._derived[need].copy_(master)
+        self._derived_from[need] = self._writes.get(need.name)
+        return self._derived[need]
+
+    def _load(self, need: Need) -> torch.Tensor:
+        """A tensor of its own. The exact value is not put on the device for a lower one's sake."""
+        stored = self.stored[need.name]
+        value = self._weights.find(WeightKey(self._tenant, stored, exact(stored.dtype)))
+        if value is None:
+            value = read_tensor(self._source, self._tenant, stored)
+        # Always copied: kernels may round otherwise on memory that torch has not aligned.
+        return self._device.copy_in(formatted(value, need.format, copy=True))
+
+    def _make_master(self, name: str) -> None:
+        self.masters[name] = self._load(Need(name, exact(self.stored[name].dtype)))
+        self._account.nbytes += self.masters[name].nbytes
+        self.unshare([name])
+
+    def _release(self, needs: list[Need]) -> None:
+        for need in needs:
+            self._weights.release(self._shared.pop(need), self._account)
+            self._bound.clear()
+
+    def _drop_derived(self, needs: list[Need]) -> None:
+        for need in needs:
+            self._account.nbytes -= self._derived.pop(need).nbytes
+            del self._derived_from[need]
+
+    def _drop_masters(self, names: set[str]) -> None:
+        self._drop_derived([need for need in self._derived if need.name in names])
+        for name in names:
+            self._account.nbytes -= self.masters.pop(name).nbytes
+            self.unsaved.pop(name, None)
+            self._writes.pop(name, None)
+        self._bound.clear()
+
+    def _key(self, need: Need) -> WeightKey:
+        return WeightKey(self._tenant, self.stored[need.name], need.format)
+
+    def _is_exact(self, need: Need) -> bool:
+        return need.format == exact(self.stored[need.name].dtype)
+
+    def _size(self, need: Need) -> int:
+        stored: Tensor = self.stored[need.name]
+        return byte_size(need.format.dtype, stored.shape)

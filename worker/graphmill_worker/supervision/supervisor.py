@@ -1,0 +1,118 @@
+"""Keeps one worker process running on each device, and tells the scheduler when one ends."""
+
+import logging
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from graphmill_models.api import protocol
+from graphmill_models.errors import Error, InvalidInput
+from graphmill_models.http.transport import Transport
+from graphmill_models.settings import WorkerSettings
+from graphmill_worker.supervision import exits, pinning, scratch
+from graphmill_worker.supervision.exits import Exit
+
+_HEALTHY_SECONDS = 10.0
+"""A process that lived this long is replaced at once. Each shorter life doubles the wait."""
+_LONGEST_PAUSE = 10.0
+_GRACE_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    """SIGTERM, SIGINT and SIGHUP drain the workers. A second signal, or SIGQUIT, ends them now."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        devices = settings.device_names
+        if devices == []:
+            raise InvalidInput("a worker needs a device, such as 'cpu' or 'cuda:0'; got 'none'")
+        self._devices = devices or pinning.find_devices()
+        self._environments = {
+            device: pinning.pinned(device, self._devices, os.environ) for device in self._devices
+        }
+        self._drain_seconds = settings.drain_seconds
+        # A farewell is a courtesy: without one, the lease expires.
+        self._transport = Transport(settings.url, settings.token, patience=1, timeout=3)
+        self._children: set[subprocess.Popen[bytes]] = set()
+        self._stopping = threading.Event()
+        self._requests = 0
+        self._killing = False
+        self._failed = False
+
+    def run(self) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._on_signal)
+        threads = [threading.Thread(target=self._keep, args=[name]) for name in self._devices]
+        for thread in threads:
+            thread.start()
+        while not self._requests and not self._failed:
+            time.sleep(0.05)
+        self._stopping.set()
+        deadline = time.monotonic() + self._drain_seconds + _GRACE_SECONDS
+        while any(thread.is_alive() for thread in threads):
+            self._killing = self._requests > 1 or time.monotonic() > deadline
+            for child in self._children.copy():
+                child.send_signal(signal.SIGKILL if self._killing else exits.DRAIN_SIGNAL)
+            time.sleep(0.05)
+        return int(self._failed)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._requests += 2 if number == signal.SIGQUIT else 1
+
+    def _keep(self, device: str) -> None:
+        pause, first = 0.0, True
+        while not self._stopping.wait(pause):
+            born = time.monotonic()
+            try:
+                status = self._incarnate(device)
+            except OSError as error:
+                log.error("cannot start a worker process: %s", error, extra={"device": device})
+                status = Exit.CANNOT_START
+            # A device that worked before may work again, and the others should carry on meanwhile.
+            if status == Exit.REFUSED or (status == Exit.CANNOT_START and first):
+                self._failed = True
+                return
+            healthy = time.monotonic() - born > _HEALTHY_SECONDS
+            pause, first = 0.0 if healthy else min(max(2 * pause, 0.1), _LONGEST_PAUSE), False
+
+    def _incarnate(self, device: str) -> int:
+        worker_id = _new_id(device)
+        arguments = [worker_id, device, str(self._devices.count(device)), str(os.getpid())]
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "graphmill_worker.process", *arguments],
+            env=self._environments[device],
+            stdin=subprocess.DEVNULL,
+            process_group=0,
+        )
+        self._children.add(child)
+        status = child.wait()
+        self._children.discard(child)
+        # Its compilers go with it.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+        if self._killing or status == -exits.DRAIN_SIGNAL:
+            status = Exit.LEFT
+        self._say_farewell(worker_id, status)
+        scratch.sweep()
+        return status
+
+    def _say_farewell(self, worker_id: str, status: int) -> None:
+        farewell = protocol.Farewell(exits.is_crash(status), exits.describe(status))
+        if farewell.crashed:
+            log.error("a worker %s", farewell.reason, extra={"worker": worker_id})
+        with suppress(Error):
+            self._transport.call(protocol.FAREWELL, farewell, worker=worker_id)
+
+
+def _new_id(device: str) -> str:
+    host = re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname().partition(".")[0])[:32].strip("-")
+    return f"{host or 'box'}-{device.replace(':', '')}-{secrets.token_hex(5)}"
