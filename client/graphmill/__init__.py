@@ -54,19 +54,18 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from graphmill.api.blocking import Client, Graph, Group, Job, Session, connect, local
-    from graphmill.api.client import AsyncClient
+    from graphmill.api.client import AsyncClient, connect_async
     from graphmill.api.graphs import AsyncGraph
     from graphmill.api.groups import AsyncGroup
     from graphmill.api.jobs import AsyncJob
     from graphmill.api.sessions import AsyncSession
     from graphmill.requests.items import Item
-    from graphmill.transport.aio import connect_async
 
     __version__: str
 else:
     # Loaded on first use, so that a command starts without NumPy and a script without aiohttp.
     _MODULES = {
-        "connect_async": "transport.aio",
+        "connect_async": "api.client",
         "AsyncClient": "api.client",
         "AsyncGraph": "api.graphs",
         "AsyncGroup": "api.groups",

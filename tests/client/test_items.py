@@ -6,7 +6,7 @@ import torch
 import graphmill
 from graphmill.api.ops import Arguments
 from graphmill.api.profiles import Profile
-from graphmill.requests.items import Packer, Plan
+from graphmill.requests.items import CallOptions, Packer
 from graphmill.transport.values import to_array
 from graphmill_models import limits
 from graphmill_models.api.jobs import Item
@@ -108,19 +108,23 @@ def test_only_a_tensor_past_the_inline_limit_becomes_a_blob():
 
 
 def test_a_list_gives_each_item_its_own_option():
-    plan = Plan({"seed": range(2), "lr": 0.1, "key": "run", "tags": "a"}, many=True)
-    assert plan.item(1) == Item(key="run/1", seed=1)
-    assert (plan.options.lr, plan.options.seed, plan.options.tags) == (0.1, None, ("a",))
+    call_options = CallOptions({"seed": range(2), "lr": 0.1, "key": "run", "tags": "a"}, many=True)
+    assert call_options.item(1) == Item(key="run/1", seed=1)
+    assert (call_options.shared.lr, call_options.shared.seed, call_options.shared.tags) == (
+        0.1,
+        None,
+        ("a",),
+    )
     with pytest.raises(InvalidInput, match="seed needs one value for each of 3 items; got 2"):
-        plan.check_count(3)
+        call_options.check_count(3)
     with pytest.raises(InvalidInput, match="seed needs one value for each item; got only 2"):
-        plan.item(2)
+        call_options.item(2)
 
 
 @pytest.mark.parametrize("options", [{"seed": [1]}, {"key": ["a"]}, {"key": ""}, {"lr": -1}])
 def test_a_lone_job_refuses_lists_and_bad_values(options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
-        Plan(options, many=False)
+        CallOptions(options, many=False)
 
 
 def test_an_ops_arguments_become_plain_data_and_inputs():

@@ -1,4 +1,4 @@
-"""The blocking client: each call is its asyncio twin, run to its end on the caller's thread."""
+"""The blocking client: each method runs the asyncio one to its end, on the caller's thread."""
 
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
@@ -13,7 +13,7 @@ from graphmill.api.groups import AsyncGroup
 from graphmill.api.jobs import AsyncJob
 from graphmill.api.sessions import AsyncSession
 from graphmill.api.subscriptions import AsyncSubscription
-from graphmill.transport.links import ThreadLink, finish
+from graphmill.transport.links import ThreadLink, run_blocking
 from graphmill_models.api.jobs import GroupInfo, JobInfo
 from graphmill_models.api.sessions import GraphInfo, SessionInfo
 from graphmill_models.graph.signatures import Port, Signature
@@ -21,7 +21,7 @@ from graphmill_models.graph.signatures import Port, Signature
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
-TwinT = TypeVar("TwinT")
+AsyncT = TypeVar("AsyncT")
 
 
 def connect(
@@ -51,22 +51,22 @@ def local(
     return Client(AsyncClient(link))
 
 
-class _Handle(Generic[TwinT]):
-    def __init__(self, twin: TwinT) -> None:
-        self._twin = twin
+class _Blocking(Generic[AsyncT]):
+    def __init__(self, handle: AsyncT) -> None:
+        self._async = handle
 
     def __repr__(self) -> str:
-        return repr(self._twin)
+        return repr(self._async)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Handle) and self._twin == other._twin
+        return isinstance(other, _Blocking) and self._async == other._async
 
     def __hash__(self) -> int:
-        return hash(self._twin)
+        return hash(self._async)
 
 
 class _Attribute(Generic[T]):
-    """The twin's attribute of the same name."""
+    """The asyncio handle's attribute of the same name."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._read = attrgetter(name)
@@ -74,15 +74,15 @@ class _Attribute(Generic[T]):
     @overload
     def __get__(self, handle: None, owner: type) -> Self: ...
     @overload
-    def __get__(self, handle: _Handle[Any], owner: type) -> T: ...
-    def __get__(self, handle: _Handle[Any] | None, owner: type) -> Any:
-        return self if handle is None else self._read(handle._twin)
+    def __get__(self, handle: _Blocking[Any], owner: type) -> T: ...
+    def __get__(self, handle: _Blocking[Any] | None, owner: type) -> Any:
+        return self if handle is None else self._read(handle._async)
 
 
 def _plain(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
     @wraps(method)
-    def call(self: _Handle[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return method(self._twin, *args, **kwargs)
+    def call(self: _Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(self._async, *args, **kwargs)
 
     return call
 
@@ -91,8 +91,8 @@ def _giving(
     wrap: Callable[[T], U], method: Callable[Concatenate[Any, P], Awaitable[T]]
 ) -> Callable[Concatenate[Any, P], U]:
     @wraps(method)
-    def call(self: _Handle[Any], /, *args: P.args, **kwargs: P.kwargs) -> U:
-        return wrap(finish(method(self._twin, *args, **kwargs)))
+    def call(self: _Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(run_blocking(method(self._async, *args, **kwargs)))
 
     return call
 
@@ -107,17 +107,19 @@ def _iterating(
     wrap: Callable[[T], U], method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]]
 ) -> Callable[Concatenate[Any, P], Generator[U, None, None]]:
     @wraps(method)
-    def call(self: _Handle[Any], /, *args: P.args, **kwargs: P.kwargs) -> Generator[U, None, None]:
-        values = method(self._twin, *args, **kwargs)
+    def call(
+        self: _Blocking[Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Generator[U, None, None]:
+        values = method(self._async, *args, **kwargs)
         try:
             while True:
                 try:
-                    value = finish(anext(values))
+                    value = run_blocking(anext(values))
                 except StopAsyncIteration:
                     return
                 yield wrap(value)
         finally:
-            finish(values.aclose())
+            run_blocking(values.aclose())
 
     return call
 
@@ -127,14 +129,14 @@ def _same(value: T) -> T:
 
 
 def _each(wrap: Callable[[T], U]) -> Callable[[list[T]], list[U]]:
-    return lambda twins: list(map(wrap, twins))
+    return lambda handles: list(map(wrap, handles))
 
 
 def _job_or_value(value: Any) -> Any:
     return Job(value) if isinstance(value, AsyncJob) else value
 
 
-class Job(_Handle[AsyncJob]):
+class Job(_Blocking[AsyncJob]):
     """A handle on a job. The job lives on the scheduler, whatever becomes of the handle."""
 
     id = _Attribute[str]()
@@ -152,14 +154,14 @@ class Job(_Handle[AsyncJob]):
 
     def retry(self) -> "Job":
         """Submits a failed or cancelled job anew, and gives the new job."""
-        return Job(finish(self._twin.retry()))
+        return Job(run_blocking(self._async.retry()))
 
     def add_done_callback(self, fn: Callable[["Job"], object]) -> None:
         """Calls `fn(job)` on a background thread once it has ended. What `fn` raises is logged."""
-        self._twin.add_done_callback(wraps(fn)(lambda _: fn(self)))
+        self._async.add_done_callback(wraps(fn)(lambda _: fn(self)))
 
 
-class Group(_Handle[AsyncGroup]):
+class Group(_Blocking[AsyncGroup]):
     """The jobs of one `submit_all`, in order."""
 
     name = _Attribute[str]()
@@ -173,14 +175,14 @@ class Group(_Handle[AsyncGroup]):
     delete = _waiting(AsyncGroup.delete)
 
 
-class Subscription(_Handle[AsyncSubscription]):
+class Subscription(_Blocking[AsyncSubscription]):
     __doc__ = AsyncSubscription.__doc__
 
     catch_up = _waiting(AsyncSubscription.catch_up)
     cancel = _plain(AsyncSubscription.cancel)
 
 
-class Graph(_Handle[AsyncGraph]):
+class Graph(_Blocking[AsyncGraph]):
     __doc__ = AsyncGraph.__doc__
 
     name = _Attribute[str]()
@@ -204,19 +206,19 @@ class Graph(_Handle[AsyncGraph]):
     @property
     def needs_rebuild(self) -> bool:
         """Whether it was never built, or a variable's format has changed since."""
-        return finish(self._twin.needs_rebuild)
+        return run_blocking(self._async.needs_rebuild)
 
     @property
     def steps(self) -> int:
         """How many of its jobs have succeeded."""
-        return finish(self._twin.steps)
+        return run_blocking(self._async.steps)
 
 
-def _session(twin: AsyncSession) -> "Session":
-    return Session(twin)
+def _session(handle: AsyncSession) -> "Session":
+    return Session(handle)
 
 
-class Session(_Handle[AsyncSession]):
+class Session(_Blocking[AsyncSession]):
     __doc__ = AsyncSession.__doc__
 
     name = _Attribute[str]()
@@ -252,20 +254,20 @@ class Session(_Handle[AsyncSession]):
         return self
 
     def __exit__(self, *details: object) -> None:
-        finish(self._twin.__aexit__(*details))
+        run_blocking(self._async.__aexit__(*details))
 
     @contextmanager
     def stream(self) -> Iterator[str]:
         """Jobs given `stream=` run in order, by preference on one worker and device stream."""
-        opened = self._twin.stream()
-        name = finish(opened.__aenter__())
+        opened = self._async.stream()
+        name = run_blocking(opened.__aenter__())
         try:
             yield name
         finally:
-            finish(opened.__aexit__(None, None, None))
+            run_blocking(opened.__aexit__(None, None, None))
 
 
-class Client(_Handle[AsyncClient]):
+class Client(_Blocking[AsyncClient]):
     """A connection to a scheduler, from `connect` or `local`. Threads may share it."""
 
     url = _Attribute[str]()

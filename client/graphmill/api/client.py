@@ -15,6 +15,15 @@ from graphmill_models.ids import DEFAULT_TENANT, check_name, job_number
 from graphmill_models.options import SessionOptions
 
 
+def connect_async(
+    url: str | None = None, token: str | None = None, *, patience: float | None = None
+) -> "AsyncClient":
+    """As `connect`, with every call awaited. Use `async with`, or `await client.close()`."""
+    from graphmill.transport.aio import LoopLink  # Only asyncio programs pay to import aiohttp.
+
+    return AsyncClient(LoopLink(url, token, patience))
+
+
 class AsyncClient:
     """A connection to a scheduler, from `connect_async`. Tasks of one event loop may share it."""
 

@@ -3,16 +3,16 @@
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from graphmill.api import groups
 from graphmill.api.handles import Handle
 from graphmill.api.jobs import AsyncJob, accepted_job, poll_seconds
-from graphmill.api.maps import Pipeline
+from graphmill.api.maps import MapWindow
 from graphmill.requests.arguments import check_errors, checked, fresh_key
-from graphmill.requests.items import Packed, Packer, Plan
+from graphmill.requests.items import CallOptions, Packed, Packer, inputs_of
 from graphmill.requests.submissions import Target, take_chunk
 from graphmill.transport.blobs import fetch
 from graphmill.transport.links import Inputs, Link
@@ -148,12 +148,12 @@ class AsyncGraph(Handle):
 
         A list given for `seed`, `lr` or `key` has one value an item.
         """
-        elements, plan = list(_several(inputs)), Plan(options, many=True)
-        plan.check_count(len(elements))
+        elements, call_options = list(_several(inputs)), CallOptions(options, many=True)
+        call_options.check_count(len(elements))
 
         def pack(packer: Packer, index: int) -> Packed:
             try:
-                return packer.pack(elements[index], plan.item(index))
+                return packer.pack(elements[index], call_options.item(index))
             except InvalidInput as error:
                 raise InvalidInput(f"item {index}: {error}") from None
 
@@ -163,7 +163,7 @@ class AsyncGraph(Handle):
             rest = range(len(ids), len(elements))
             waiting = await self._link.offload(lambda: deque(pack(packer, at) for at in rest))
             while waiting:
-                template = api.Submit([], plan.options)
+                template = api.Submit([], call_options.shared)
                 ids.extend((await self._target.submit(take_chunk(waiting), template)).ids)
 
         await self._with_current_signature(attempt)
@@ -178,12 +178,12 @@ class AsyncGraph(Handle):
         that are outstanding, unless they have keys.
         """
         check_errors(errors)
-        plan, source = Plan(options, many=True), self._link.each(_several(inputs))
+        call_options, source = CallOptions(options, many=True), self._link.each(_several(inputs))
         max_batch = (await self.info()).options.max_batch or 1
-        pipeline = Pipeline(
-            self._target, self._packer, plan, max_batch=max_batch, strict=errors == "raise"
+        window = MapWindow(
+            self._target, self._packer, call_options, max_batch=max_batch, strict=errors == "raise"
         )
-        async with aclosing(pipeline.results(source)) as results:
+        async with aclosing(window.results(source)) as results:
             async for result in results:
                 yield result
 
@@ -201,14 +201,14 @@ class AsyncGraph(Handle):
         Called again with that name and the same inputs, it carries on where it stopped. An item
         whose inputs are wrong becomes a failed job in its place. `meta` is stored with the group.
         """
-        plan, inputs = Plan(options, many=True), _several(inputs)
+        call_options, inputs = CallOptions(options, many=True), _several(inputs)
         name = check_name("group", f"group-{fresh_key()}" if name is None else name)
         request = checked(api.OpenGroup, graph=self.name, meta=meta)
         session = self._target.session
         await self.info()
         info = await self._link.call(api.OPEN_GROUP, request, session=session, group=name)
         if not info.sealed:
-            info = await groups.fill(self._target, self._packer, plan, info, inputs)
+            info = await groups.fill(self._target, self._packer, call_options, info, inputs)
         return groups.AsyncGroup(self._link, session, info)
 
     async def summaries(self, after: int | None = None) -> dict[int, Arrays]:
@@ -222,11 +222,12 @@ class AsyncGraph(Handle):
         return steps
 
     async def _submit(self, inputs: Any, options: Mapping[str, Any], wait: float) -> AsyncJob:
-        plan = Plan(options, many=False)
+        call_options = CallOptions(options, many=False)
 
         async def attempt(packer: Packer) -> api.Accepted:
-            chunk = [await self._link.prepare(inputs, lambda: packer.pack(inputs, plan.item(0)))]
-            return await self._target.submit(chunk, api.Submit([], plan.options, wait=wait))
+            pack = partial(packer.pack, inputs, call_options.item(0))
+            chunk = [await self._link.prepare(inputs_of(inputs), pack)]
+            return await self._target.submit(chunk, api.Submit([], call_options.shared, wait=wait))
 
         return accepted_job(self._link, await self._with_current_signature(attempt))
 

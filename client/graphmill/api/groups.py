@@ -8,7 +8,7 @@ from typing import Any, Literal
 from graphmill.api.handles import Handle
 from graphmill.api.jobs import error_of
 from graphmill.requests.arguments import check_errors, checked
-from graphmill.requests.items import Packer, Plan
+from graphmill.requests.items import CallOptions, Packer
 from graphmill.requests.submissions import CHUNK_BYTES, CHUNK_JOBS, Sender, Target
 from graphmill.transport.blobs import fetch
 from graphmill.transport.links import Inputs, Link
@@ -20,7 +20,7 @@ from graphmill_models.errors import Error
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class GroupEntry:
     """How one of a group's jobs ended. It has a `result` or an `error`."""
 
     id: str
@@ -51,7 +51,7 @@ class AsyncGroup(Handle):
         self.snapshot = info = await self._link.call(api.GET_GROUP, Empty(), **self._path)
         return info
 
-    async def entries(self, start: int = 0) -> AsyncGenerator[Entry, None]:
+    async def entries(self, start: int = 0) -> AsyncGenerator[GroupEntry, None]:
         """Each job's note with its result or error, in order, waiting for those not yet ended."""
         request = checked(api.ReadGroup, start=start, wait=limits.POLL_SECONDS)
         while True:
@@ -59,10 +59,10 @@ class AsyncGroup(Handle):
             for result in page.results:
                 if error := error_of(result):
                     reason = result.error.error if result.error else str(result.status)
-                    yield Entry(result.id, result.note, None, error, reason)
+                    yield GroupEntry(result.id, result.note, None, error, reason)
                 else:
                     outputs = await fetch(self._link, result.outputs)
-                    yield Entry(result.id, result.note, outputs, None, None)
+                    yield GroupEntry(result.id, result.note, outputs, None, None)
             if page.done:
                 return
             request.start += len(page.results)
@@ -88,13 +88,15 @@ class AsyncGroup(Handle):
 
 
 async def fill(
-    target: Target, packer: Packer, plan: Plan, info: api.GroupInfo, inputs: Inputs
+    target: Target, packer: Packer, call_options: CallOptions, info: api.GroupInfo, inputs: Inputs
 ) -> api.GroupInfo:
     """Submits those of `inputs` that the group does not have yet, and seals it."""
     link = target.link
     room = link.signal()
-    template = api.Submit([], plan.options, invalid="fail", group=info.name, start=info.submitted)
-    sender = Sender(target, packer, plan, template, lambda _: room.set(), room.set)
+    template = api.Submit(
+        [], call_options.shared, invalid="fail", group=info.name, start=info.submitted
+    )
+    sender = Sender(target, packer, call_options, template, lambda _: room.set(), room.set)
     size = 0
     try:
         try:

@@ -12,10 +12,10 @@ from time import monotonic
 from typing import Any
 
 from graphmill.api.jobs import error_of
-from graphmill.requests.items import Packer, Plan
+from graphmill.requests.items import CallOptions, Packer
 from graphmill.requests.submissions import Sender, Target
 from graphmill.transport.blobs import fetch
-from graphmill.transport.links import Link, Task
+from graphmill.transport.links import BackgroundTask, Link
 from graphmill.transport.values import Arrays
 from graphmill_models import limits
 from graphmill_models.api.jobs import AWAIT, CANCEL_MANY, Await, Result, Selection, Submit
@@ -48,7 +48,7 @@ class Collector:
         self._counted, self._counted_since = 0, monotonic()
         self.per_second = 0
         self.ready: deque[Result] = deque()
-        self.task = Task(link, self._collect(), on_change)
+        self.task = BackgroundTask(link, self._collect(), on_change)
 
     def expect(self, ids: list[str]) -> None:
         self._pending += ids
@@ -104,16 +104,22 @@ class Collector:
             self.per_second, self._counted, self._counted_since = self._counted, 0, now
 
 
-class Pipeline:
+class MapWindow:
     def __init__(
-        self, target: Target, packer: Packer, plan: Plan, *, max_batch: int, strict: bool
+        self,
+        target: Target,
+        packer: Packer,
+        call_options: CallOptions,
+        *,
+        max_batch: int,
+        strict: bool,
     ) -> None:
-        self._link, self._strict, self._keyed = target.link, strict, plan.keyed
+        self._link, self._strict, self._keyed = target.link, strict, call_options.keyed
         self._wake = self._link.signal()
         self._collector = Collector(self._link, self._wake.set)
-        template = Submit([], plan.options, invalid="fail")
+        template = Submit([], call_options.shared, invalid="fail")
         self._sender = Sender(
-            target, packer, plan, template, self._collector.expect, self._wake.set
+            target, packer, call_options, template, self._collector.expect, self._wake.set
         )
         self._least = max(MIN_WINDOW, 4 * max_batch)
         self._window = min(MAX_WINDOW, self._least)

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphmill.api.jobs import AsyncJob, accepted_job
 from graphmill.requests.arguments import checked, fresh_key
-from graphmill.requests.items import Plan
+from graphmill.requests.items import CallOptions
 from graphmill.transport import blobs
 from graphmill.transport.links import Link
 from graphmill.transport.values import Arrays, dtype_name, is_tensor, to_array
@@ -74,7 +74,7 @@ async def submit(
 ) -> AsyncJob:
     # A tensor is never a job option: attention, for one, has an argument called `key`.
     options = {k: v for k, v in kwargs.items() if k in _JOB_OPTIONS and not _is_input(v)}
-    plan, arguments = Plan(options, many=False), Arguments()
+    call_options, arguments = CallOptions(options, many=False), Arguments()
 
     def encode() -> Call:
         positional = arguments.encode(args)
@@ -82,10 +82,10 @@ async def submit(
         return checked(Call, op=op, args=positional, kwargs=named)
 
     call = await link.prepare((args, kwargs), encode)
-    item = plan.item(0)
+    item = call_options.item(0)
     item.inputs = arguments.inputs
     await blobs.upload(link, arguments.blobs)
-    request = SubmitOp(call, item, plan.options, fresh_key(), wait)
+    request = SubmitOp(call, item, call_options.shared, fresh_key(), wait)
     return accepted_job(link, await link.call(SUBMIT_OP, request, session=session))
 
 

@@ -202,7 +202,7 @@ class AsyncSession(Handle, VariableCommands):
         self.snapshot = await self._link.call(api.RESUME_SESSION, Empty(), session=self.name)
 
     async def close(self) -> None:
-        """Lets accepted jobs finish, checkpoints, and frees the devices. Keeps all data."""
+        """Lets accepted jobs run_blocking, checkpoints, and frees the devices. Keeps all data."""
         await self._command(Close(), wait=True)
         for subscription in self._subscriptions.copy():
             await subscription.catch_up()

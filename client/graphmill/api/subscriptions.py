@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from graphmill.transport.blobs import StoredArrays, fetch
-from graphmill.transport.links import Link, Task, finish
+from graphmill.transport.links import BackgroundTask, Link, run_blocking
 from graphmill_models import limits
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.variables import EVENTS, READ_CHECKPOINT, Event, ReadEvents
@@ -30,7 +30,7 @@ class AsyncSubscription:
         self._active = True
         self._advanced = link.signal()
         link.on_close.add(self._close)
-        self._task = Task(link, self._follow(), self._advanced.set)
+        self._task = BackgroundTask(link, self._follow(), self._advanced.set)
 
     def __repr__(self) -> str:
         state = "" if self._active else ", cancelled"
@@ -68,7 +68,7 @@ class AsyncSubscription:
         link, path = self._link.blocking(), {"session": self._session, "checkpoint": event.name}
 
         def listing() -> Tensors:
-            return finish(link.call(READ_CHECKPOINT, Empty(), None, **path)).values
+            return run_blocking(link.call(READ_CHECKPOINT, Empty(), None, **path)).values
 
         return StoredArrays(link, listing)
 

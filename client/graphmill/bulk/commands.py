@@ -10,8 +10,8 @@ import graphmill
 from graphmill.bulk.homes import claim_home, keep_log
 from graphmill.bulk.jobs import submit_arrays, write_job
 from graphmill.bulk.models import Model, load_model
-from graphmill.bulk.outputs import Output, Summary
-from graphmill.bulk.plans import Plan, make_plan
+from graphmill.bulk.outputs import OutputWriter, Summary
+from graphmill.bulk.plans import RunPlan, make_plan
 from graphmill.bulk.progress import Reporter
 from graphmill.bulk.runs import Run, is_complete, start
 from graphmill.files.arrays import Arrays
@@ -21,7 +21,7 @@ from graphmill_models.errors import Conflict, InvalidInput, NotFound
 
 
 @dataclass(frozen=True)
-class Request:
+class RunArguments:
     model: str
     input: str
     columns: list[str]
@@ -32,7 +32,7 @@ class Request:
 
 
 @contextmanager
-def _opened(request: Request, reporter: Reporter) -> Iterator[tuple[Model, Source]]:
+def _opened(request: RunArguments, reporter: Reporter) -> Iterator[tuple[Model, Source]]:
     if request.input != "-" and not Path(request.input).exists():
         raise NotFound(f"the input {request.input} does not exist")
     # The hub draws a bar for every file, which would tear ours apart.
@@ -47,7 +47,7 @@ def _opened(request: Request, reporter: Reporter) -> Iterator[tuple[Model, Sourc
 
 
 def run(
-    request: Request, client: graphmill.Client | None, output: Path | None, reporter: Reporter
+    request: RunArguments, client: graphmill.Client | None, output: Path | None, reporter: Reporter
 ) -> Summary:
     """Without a client, on a temporary server whose home outlives an interruption."""
     destination = Destination.file(output) if output else None
@@ -75,26 +75,26 @@ def run(
 
 def _complete(
     client: graphmill.Client,
-    plan: Plan,
+    plan: RunPlan,
     name: str | None,
     destination: Destination | None,
     reporter: Reporter,
 ) -> Summary:
     started = start(client, plan, name or plan.name, bool(name), reporter)
     started.wait(reporter)
-    summary = Output(started, destination, reporter).write()
-    if not started.manifest.lasting:
+    summary = OutputWriter(started, destination, reporter).write()
+    if not started.record.lasting:
         started.session.delete()
     return summary
 
 
-def detach(request: Request, client: graphmill.Client, reporter: Reporter) -> str:
+def detach(request: RunArguments, client: graphmill.Client, reporter: Reporter) -> str:
     """Uploads a run, and gives its name."""
     with _opened(request, reporter) as (model, source):
         return _upload(request, client, model, source, reporter)
 
 
-def submit(request: Request, client: graphmill.Client, reporter: Reporter) -> str:
+def submit(request: RunArguments, client: graphmill.Client, reporter: Reporter) -> str:
     """A file of arrays is one job if the model takes it whole. Other files are a detached run."""
     with _opened(request, reporter) as (model, source):
         if not model.codec and source.format in ARRAY_FORMATS:
@@ -106,7 +106,11 @@ def submit(request: Request, client: graphmill.Client, reporter: Reporter) -> st
 
 
 def _upload(
-    request: Request, client: graphmill.Client, model: Model, source: Source, reporter: Reporter
+    request: RunArguments,
+    client: graphmill.Client,
+    model: Model,
+    source: Source,
+    reporter: Reporter,
 ) -> str:
     plan = make_plan(model, source, request.columns, request.batch_size)
     return start(client, plan, request.name or plan.name, True, reporter).name
@@ -128,10 +132,10 @@ def collect(
     if not wait and not is_complete(progress := found.group.progress()):
         raise Conflict(
             f"the run {name} has finished {found.rows_done(progress):,} of "
-            f"{found.manifest.rows:,} rows. Add --wait to wait for the rest"
+            f"{found.record.rows:,} rows. Add --wait to wait for the rest"
         )
     found.wait(reporter)
-    summary = Output(found, destination, reporter).write()
+    summary = OutputWriter(found, destination, reporter).write()
     if delete:
         found.session.delete()
     return summary

@@ -27,7 +27,7 @@ class Note(Struct, array_like=True):
     truncated: bool = False
 
 
-class Part(NamedTuple):
+class EncodedRow(NamedTuple):
     """One row's share of a job."""
 
     kept: Values
@@ -76,15 +76,15 @@ class Feed:
         good = list(islice((part for part in parts if not part.error), count))
         return [part.inputs for part in good if part.shapes == good[0].shapes]
 
-    def _part(self, row: Row) -> Part:
+    def _part(self, row: Row) -> EncodedRow:
         kept = {column: row.values[column] for column in self.kept if column in row.values}
         if row.error:
-            return Part(kept, {}, error=row.error)
+            return EncodedRow(kept, {}, error=row.error)
         for column in self.used:
             cell = row.values.get(column)
             if cell is None or (isinstance(cell, str) and not cell.strip()):
-                return Part(kept, {}, error=f"{column!r} is empty")
+                return EncodedRow(kept, {}, error=f"{column!r} is empty")
         try:
-            return Part(kept, *self.encode(row.values))
+            return EncodedRow(kept, *self.encode(row.values))
         except InvalidInput as error:
-            return Part(kept, {}, error=str(error))
+            return EncodedRow(kept, {}, error=str(error))

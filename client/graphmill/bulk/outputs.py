@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from graphmill.api.groups import Entry
+from graphmill.api.groups import GroupEntry
 from graphmill.bulk.feeds import Note
 from graphmill.bulk.progress import Reporter
 from graphmill.bulk.runs import GRAPH, Run
@@ -33,25 +33,25 @@ class Summary:
         return [failed] * bool(self.failed) + [missing] * bool(self.missing)
 
 
-class Output:
+class OutputWriter:
     def __init__(self, run: Run, destination: Destination | None, reporter: Reporter) -> None:
         if destination is None:
-            destination = Destination(None, run.manifest.text_format)
+            destination = Destination(None, run.record.text_format)
             reporter.stop()
         self.run, self.destination, self.reporter = run, destination, reporter
         self.summary, self.salvaging = Summary(), False
         graph, progress = run.session.graph(GRAPH), run.group.progress()
         self.codec = open_codec(graph.codec) if graph.codec else None
         # As an array, a column of text is as wide as its longest cell in every row.
-        dropped = run.manifest.used if destination.holds_arrays else []
-        self.kept = [column for column in run.manifest.kept if column not in dropped]
+        dropped = run.record.used if destination.holds_arrays else []
+        self.kept = [column for column in run.record.kept if column not in dropped]
         added = [*(self.codec.columns if self.codec else graph.outputs)]
         added += [ERROR] * bool(progress.failed or progress.cancelled)
         self.names = {column: _unused(column, self.kept) for column in added}
 
     def write(self) -> Summary:
-        manifest = self.run.manifest
-        if manifest.cut == "whole":
+        record = self.run.record
+        if record.cut == "whole":
             (result,) = self.run.group.results()
             self.destination.write_arrays(result)
             return self.summary
@@ -59,8 +59,8 @@ class Output:
             if name != column:
                 self.reporter.notify(f"The input has a column {column!r}, so ours is {name!r}")
         columns = [*self.kept, *self.names.values()]
-        self.destination.write_rows(columns, self._rows(), manifest.schema)
-        self.summary.missing = manifest.rows - self.summary.rows
+        self.destination.write_rows(columns, self._rows(), record.schema)
+        self.summary.missing = record.rows - self.summary.rows
         if self.codec and (count := self.summary.truncated):
             self.reporter.notify(
                 f"{count:,} {'text was' if count == 1 else 'texts were'} truncated "
@@ -86,15 +86,15 @@ class Output:
                 else:
                     cells = self._cells(answer, values)
                 yield values | {self.names[column]: cell for column, cell in cells.items()}
-            self.reporter.show("Writing", summary.rows, self.run.manifest.rows)
+            self.reporter.show("Writing", summary.rows, self.run.record.rows)
 
-    def _answers(self, entry: Entry, rows: int) -> Sequence[Answer]:
-        manifest = self.run.manifest
+    def _answers(self, entry: GroupEntry, rows: int) -> Sequence[Answer]:
+        record = self.run.record
         if entry.result is not None:
-            if self.codec or manifest.cut == "each":
+            if self.codec or record.cut == "each":
                 return [entry.result]
             return [row_of(entry.result, index) for index in range(rows)]
-        if rows == 1 or not manifest.separable or not isinstance(entry.error, JobFailed):
+        if rows == 1 or not record.separable or not isinstance(entry.error, JobFailed):
             return [str(entry.reason)] * rows
         if not self.salvaging:
             self.salvaging = True
@@ -103,7 +103,7 @@ class Output:
 
     def _cells(self, outputs: dict[str, Array], values: Values) -> Values:
         if self.codec:
-            return self.codec.cells(outputs, values.get(self.run.manifest.used[0]))
+            return self.codec.cells(outputs, values.get(self.run.record.used[0]))
         return outputs
 
 

@@ -15,7 +15,7 @@ from graphmill_models.errors import InvalidInput
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     model: Model
     feed: Feed
     source: Source
@@ -30,7 +30,7 @@ class Plan:
         return f"{stem or 'run'}-{self.version[:10]}"
 
 
-def make_plan(model: Model, source: Source, columns: list[str], batch_size: int | None) -> Plan:
+def make_plan(model: Model, source: Source, columns: list[str], batch_size: int | None) -> RunPlan:
     data = source.read(columns or model.usual_columns)
     if not isinstance(data, Arrays) and not data.columns:
         raise InvalidInput(f"{source.name} is empty")
@@ -41,4 +41,4 @@ def make_plan(model: Model, source: Source, columns: list[str], batch_size: int 
     content, options = source.fingerprint(), (source.format, source.encoding, columns, batch_size)
     place = content if source.is_stream else ascii(source.path.resolve())
     command = cache_key(ascii(model.name), place, options)
-    return Plan(model, feed, source, command, cache_key(command, model.fingerprint, content))
+    return RunPlan(model, feed, source, command, cache_key(command, model.fingerprint, content))

@@ -11,7 +11,7 @@ from graphmill import Client, Group, Item, Session
 from graphmill.bulk.feeds import Cut, Feed
 from graphmill.bulk.homes import KEEP_SECONDS
 from graphmill.bulk.independence import checked
-from graphmill.bulk.plans import Plan
+from graphmill.bulk.plans import RunPlan
 from graphmill.bulk.progress import Reporter
 from graphmill.files.writers import TEXT_FORMATS
 from graphmill_models.api.jobs import GroupInfo
@@ -23,7 +23,7 @@ POLL_SECONDS = 0.25
 STALL_SECONDS = 5.0
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class RunRecord(msgspec.Struct, frozen=True):
     """What a process that has neither the model nor the input needs, to write the output."""
 
     version: str
@@ -47,21 +47,21 @@ class Run:
     client: Client
     session: Session
     group: Group
-    manifest: Manifest
+    record: RunRecord
 
     @classmethod
     def find(cls, client: Client, name: str) -> "Run | None":
         try:
             session = client.session(_session_name(name), create=False)
             group = session.group(GROUP)
-            manifest = msgspec.json.decode(group.meta["manifest"], type=Manifest)
+            record = msgspec.json.decode(group.meta["manifest"], type=RunRecord)
         except (NotFound, KeyError):
             return None
-        return cls(name, client, session, group, manifest)
+        return cls(name, client, session, group, record)
 
     def rows_done(self, progress: GroupInfo) -> int:
         ended = progress.succeeded + progress.failed + progress.cancelled
-        return min(ended * self.manifest.rows_per_job, self.manifest.rows)
+        return min(ended * self.record.rows_per_job, self.record.rows)
 
     def wait(self, reporter: Reporter) -> None:
         done, since, explained = -1, time.monotonic(), False
@@ -71,9 +71,9 @@ class Run:
             elif not explained and time.monotonic() - since > STALL_SECONDS:
                 explained = True
                 self._explain_stall(progress, reporter)
-            reporter.show("Running", done, self.manifest.rows)
+            reporter.show("Running", done, self.record.rows)
             time.sleep(POLL_SECONDS)
-        reporter.show("Running", self.manifest.rows, self.manifest.rows)
+        reporter.show("Running", self.record.rows, self.record.rows)
 
     def _explain_stall(self, progress: GroupInfo, reporter: Reporter) -> None:
         if not self.client.workers():
@@ -92,44 +92,44 @@ def _session_name(name: str) -> str:
     return check_name("run", f"run-{name}")
 
 
-def start(client: Client, plan: Plan, name: str, lasting: bool, reporter: Reporter) -> Run:
+def start(client: Client, plan: RunPlan, name: str, lasting: bool, reporter: Reporter) -> Run:
     """Uploads the rows that the server does not have yet."""
     earlier = _earlier_run(client, plan, name)
     session = client.session(_session_name(name))
     if earlier:
-        manifest, graph, progress = earlier.manifest, session.graph(GRAPH), earlier.group.progress()
+        record, graph, progress = earlier.record, session.graph(GRAPH), earlier.group.progress()
         reporter.notify(f"Carrying on: {earlier.rows_done(progress):,} rows are already done")
-        feed, submitted = replace(plan.feed, rows_per_job=manifest.rows_per_job), progress.submitted
+        feed, submitted = replace(plan.feed, rows_per_job=record.rows_per_job), progress.submitted
         if progress.sealed:
             return earlier
     else:
         feed, submitted = checked(client, plan.model, plan.feed), 0
         for notice in (*feed.table.notices, *feed.notices):
             reporter.notify(notice)
-        manifest = _manifest(plan, feed, lasting)
+        record = _record(plan, feed, lasting)
         graph = session.add_graph(GRAPH, plan.model.source, replace=True, **feed.options)
 
     def reported(items: Iterator[Item]) -> Iterator[Item]:
         run, due = None, 0.0
         for item in items:
             if time.monotonic() > due and (run := run or Run.find(client, name)):
-                reporter.show("Running", run.rows_done(run.group.progress()), manifest.rows)
+                reporter.show("Running", run.rows_done(run.group.progress()), record.rows)
                 due = time.monotonic() + 2 * POLL_SECONDS
             yield item
 
-    meta = {"manifest": msgspec.json.encode(manifest).decode()}
+    meta = {"manifest": msgspec.json.encode(record).decode()}
     items = reported(feed.items(submitted))
     group = graph.submit_all(items, name=GROUP, meta=meta, keep_for=KEEP_SECONDS)
-    return Run(name, client, session, group, manifest)
+    return Run(name, client, session, group, record)
 
 
-def _earlier_run(client: Client, plan: Plan, name: str) -> Run | None:
+def _earlier_run(client: Client, plan: RunPlan, name: str) -> Run | None:
     run = Run.find(client, name)
     if run and run.group.progress().cancelled:
         with suppress(NotFound):
             run.session.delete()
         return None
-    if run and run.manifest.version != plan.version:
+    if run and run.record.version != plan.version:
         raise Conflict(
             f"the run {name} was started with another model, input or options. "
             f"Choose another --name, or remove it with `graphmill cancel {name} --delete`"
@@ -137,9 +137,9 @@ def _earlier_run(client: Client, plan: Plan, name: str) -> Run | None:
     return run
 
 
-def _manifest(plan: Plan, feed: Feed, lasting: bool) -> Manifest:
+def _record(plan: RunPlan, feed: Feed, lasting: bool) -> RunRecord:
     given = plan.source.format
-    return Manifest(
+    return RunRecord(
         version=plan.version,
         rows=feed.table.count,
         rows_per_job=feed.rows_per_job,

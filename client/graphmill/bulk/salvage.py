@@ -24,7 +24,7 @@ def salvage(run: Run, job: str, rows: int) -> list[Answer]:
 
     def submit(part: range) -> Job:
         # In the failed job's shape, which the export is known to take.
-        picked = {name: _filled(inputs[name], part) for name in run.manifest.separable}
+        picked = {name: _filled(inputs[name], part) for name in run.record.separable}
         key = f"{job}/{part.start}-{part.stop}"
         return graph.submit(inputs | picked, key=key, keep_for=KEEP_SECONDS)
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import graphmill
-from graphmill.cli import batch, doctor, fleet, jobs, servers, sessions
+from graphmill.cli import batch, doctor, fleet, jobs, servers, sessions, top
 from graphmill.cli.display import say
 
 app = typer.Typer(
@@ -50,7 +50,7 @@ for _command in (
     servers.worker,
     sessions.graphs,
     sessions.variables,
-    fleet.top,
+    top.top,
     doctor.doctor,
 ):
     app.command()(_command)

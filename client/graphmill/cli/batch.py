@@ -73,11 +73,11 @@ def run(
     Without --url, on a temporary server. After an interruption, the same command carries on.
     """
     from graphmill.bulk import commands
-    from graphmill.bulk.progress import reporting
+    from graphmill.cli.progress import reporting
 
     if detach and output:
         raise typer.BadParameter("with --detach, give -o to `graphmill result` instead")
-    request = commands.Request(model, input, columns or [], format, encoding, batch_size, name)
+    request = commands.RunArguments(model, input, columns or [], format, encoding, batch_size, name)
     if detach:
         with graphmill.connect(url, token) as client, reporting() as reporter:
             name = commands.detach(request, client, reporter)
@@ -101,9 +101,9 @@ def submit(
 ) -> None:
     """Queue a file on a server, and print the id that `graphmill result` takes."""
     from graphmill.bulk import commands
-    from graphmill.bulk.progress import reporting
+    from graphmill.cli.progress import reporting
 
-    request = commands.Request(model, input, columns or [], format, encoding)
+    request = commands.RunArguments(model, input, columns or [], format, encoding)
     with graphmill.connect(url, token) as client, reporting() as reporter:
         name = commands.submit(request, client, reporter)
     typer.echo(name)
@@ -119,7 +119,7 @@ def result(
 ) -> None:
     """Collect the result of a job or of a detached run."""
     from graphmill.bulk import commands
-    from graphmill.bulk.progress import reporting
+    from graphmill.cli.progress import reporting
 
     with graphmill.connect(url, token) as client, reporting() as reporter:
         summary = commands.collect(client, target, _file(output), wait, delete, reporter)

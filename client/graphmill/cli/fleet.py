@@ -1,4 +1,4 @@
-"""`graphmill workers`, `tokens`, `tenants` and `top`."""
+"""`graphmill workers`, `tokens` and `tenants`."""
 
 import time
 from enum import StrEnum
@@ -179,18 +179,3 @@ def set_tenant(
         print_json(tenant)
     else:
         print_listing("tenants", [tenant], TENANT_COLUMNS, as_json=False)
-
-
-def top(
-    context: typer.Context,
-    interval: Annotated[
-        float, typer.Option(min=0.1, max=3600, help="Seconds between updates.")
-    ] = 1,
-    once: Annotated[bool, typer.Option("--once", help="Print one update, and leave.")] = False,
-    url: Url = None,
-    token: Token = None,
-) -> None:
-    """Watch workers, sessions and jobs, live."""
-    from graphmill.cli.monitor import watch
-
-    watch(connect(context, url, token, patience=0), interval, once)

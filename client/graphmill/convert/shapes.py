@@ -8,8 +8,8 @@ from graphmill.convert.exports import Export, Range, SymInt, TensorMeta, dtype_n
 from graphmill.convert.trees import Leaf, Path
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph.expressions import (
-    Call,
     Expression,
+    FunctionCall,
     call,
     evaluate,
     names,
@@ -21,6 +21,8 @@ from graphmill_models.graph.signatures import UNKNOWN_SIZE, Port, Signature, Siz
 _UNBOUNDED = 1 << 62
 _ABOUT_LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")
 """Such guards describe the example's memory. A job's inputs are always contiguous."""
+
+_COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 
 class Input(NamedTuple):
@@ -170,7 +172,7 @@ class Shapes:
 
     def _is_idle(self, guard: Expression) -> bool:
         """Whether a guard says nothing, or only repeats that sizes are at least 2."""
-        if not isinstance(guard, Call) or guard.function not in ("==", "!=", "<", "<=", ">", ">="):
+        if not isinstance(guard, FunctionCall) or guard.function not in _COMPARISONS:
             return guard is True
         if guard.function == "==" and guard.args[0] == guard.args[1]:
             return True
@@ -209,7 +211,7 @@ def _line(formula: Expression) -> tuple[int, int] | None:
 
 def _degree(formula: Expression) -> int:
     """As a polynomial; anything else counts as 2."""
-    if not isinstance(formula, Call):
+    if not isinstance(formula, FunctionCall):
         return int(isinstance(formula, str))
     if formula.function in ("+", "-"):
         return max(map(_degree, formula.args))

@@ -12,7 +12,7 @@ from graphmill.convert.exports import Choice, Export, TensorMeta, Weight
 from graphmill.convert.shapes import Input, Shapes
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import graphs, validation
-from graphmill_models.graph.expressions import Call, Expression, text
+from graphmill_models.graph.expressions import Expression, FunctionCall, text
 from graphmill_models.graph.graphs import Graph, Variable
 from graphmill_models.graph.nodes import Argument, DType, Node, Ref
 from graphmill_models.graph.signatures import Port
@@ -160,10 +160,10 @@ class _Translation:
             values[name] = self.writer.aten("item.default", self=values[name])
 
         def computed(term: Expression) -> Argument:
-            if isinstance(term, Call) and term.function in _CHECKABLE_IN_A_RUN:
+            if isinstance(term, FunctionCall) and term.function in _CHECKABLE_IN_A_RUN:
                 name = _CHECKABLE_IN_A_RUN[term.function]
                 return self.writer.add(Node(name, f"operator.{name}", [*map(computed, term.args)]))
-            if isinstance(term, Call):
+            if isinstance(term, FunctionCall):
                 raise InvalidGraph(
                     f"the export depends on {text(term)}, which Graphmill cannot check. "
                     "Export with that integer static, or pass it as a tensor"

@@ -42,7 +42,7 @@ class Packed(Struct, gc=False):
     """Bytes, its blobs included."""
 
 
-class Plan:
+class CallOptions:
     """The options of one call: those that its jobs share, and those with a value for each."""
 
     def __init__(self, given: Mapping[str, Any], *, many: bool) -> None:
@@ -54,7 +54,7 @@ class Plan:
                 del shared[name]
         self._key = checked(api.Item, key=shared.pop("key")).key if "key" in shared else None
         self._many = many
-        self.options = parse_options(JobOptions, shared) if shared else JobOptions()
+        self.shared = parse_options(JobOptions, shared) if shared else JobOptions()
         self.keyed = self._key is not None or "key" in self._lists
 
     def check_count(self, count: int) -> None:
@@ -147,6 +147,10 @@ class Packer:
                 yield from self._leaves(f"{name}_{key}", child)
         else:
             yield name, value
+
+
+def inputs_of(element: Any) -> Any:
+    return element.inputs if type(element) is Item else element
 
 
 def failed(element: Any, item: api.Item, reason: object) -> Packed:

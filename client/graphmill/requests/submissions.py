@@ -9,9 +9,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from graphmill.requests.arguments import fresh_key
-from graphmill.requests.items import Packed, Packer, Plan, failed
+from graphmill.requests.items import CallOptions, Packed, Packer, failed, inputs_of
 from graphmill.transport import blobs
-from graphmill.transport.links import Link, Task
+from graphmill.transport.links import BackgroundTask, Link
 from graphmill_models import limits
 from graphmill_models.api.jobs import SUBMIT, Accepted, Submit
 from graphmill_models.errors import InvalidInput, Overloaded
@@ -58,12 +58,17 @@ class Sender:
         self,
         target: Target,
         packer: Packer,
-        plan: Plan,
+        call_options: CallOptions,
         template: Submit,
         on_accepted: Callable[[list[str]], None],
         on_end: Callable[[], None],
     ) -> None:
-        self._target, self._packer, self._plan, self._template = target, packer, plan, template
+        self._target, self._packer, self._options, self._template = (
+            target,
+            packer,
+            call_options,
+            template,
+        )
         self._on_accepted = on_accepted
         self._waiting: deque[Packed] = deque()
         self._more = target.link.signal()
@@ -72,11 +77,12 @@ class Sender:
         # Each count has one writer, so threads need no lock around them.
         self.added = self.sent = template.start
         self.added_bytes = self.sent_bytes = 0
-        self.task = Task(target.link, self._send_all(), on_end)
+        self.task = BackgroundTask(target.link, self._send_all(), on_end)
 
     async def add(self, element: Any, *, strict: bool = False) -> int:
         """Gives the item's size. Bad inputs raise if `strict`, and else become a failed job."""
-        packed = await self._target.link.prepare(element, lambda: self._pack(element, strict))
+        link = self._target.link
+        packed = await link.prepare(inputs_of(element), lambda: self._pack(element, strict))
         self._waiting.append(packed)
         self.added += 1
         self.added_bytes += packed.size
@@ -84,7 +90,7 @@ class Sender:
         return packed.size
 
     def _pack(self, element: Any, strict: bool) -> Packed:
-        item = self._plan.item(self.added)
+        item = self._options.item(self.added)
         try:
             packed = self._packer.pack(element, item)
         except InvalidInput as error:

@@ -12,9 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 from yarl import URL
 
-from graphmill.api.client import AsyncClient
-from graphmill.requests.items import Item
-from graphmill.transport.links import Inputs, Link, Signal, ThreadLink, finish
+from graphmill.transport.links import Inputs, Link, Signal, ThreadLink, run_blocking
 from graphmill.transport.values import count_numbers
 from graphmill_models import limits
 from graphmill_models.api import blobs
@@ -29,13 +27,6 @@ _LARGE_NUMBERS = 2**16
 """Fewer are hashed in about the time that it takes to hand them to a thread."""
 _TURN_SECONDS = 0.002
 """How long reading a plain iterable may keep the event loop to itself."""
-
-
-def connect_async(
-    url: str | None = None, token: str | None = None, *, patience: float | None = None
-) -> AsyncClient:
-    """As `connect`, with every call awaited. Use `async with`, or `await client.close()`."""
-    return AsyncClient(LoopLink(url, token, patience))
 
 
 class LoopSignal:
@@ -64,7 +55,7 @@ class LoopLink(Link):
         self._headers = exchanges.headers(self._token)
         self._blocking = ThreadLink(self.url, self._token, patience)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._shortcut = exchanges.Shortcut()
+        self._bucket = exchanges.BucketAccess()
 
     def signal(self) -> Signal:
         return LoopSignal()
@@ -78,8 +69,7 @@ class LoopLink(Link):
         return await asyncio.to_thread(work)
 
     async def prepare(self, inputs: object, work: Callable[[], T]) -> T:
-        large = count_numbers(inputs.inputs if type(inputs) is Item else inputs) > _LARGE_NUMBERS
-        return await self.offload(work) if large else work()
+        return await self.offload(work) if count_numbers(inputs) > _LARGE_NUMBERS else work()
 
     async def each(self, inputs: Inputs) -> AsyncIterator[Any]:
         began = monotonic()
@@ -122,7 +112,7 @@ class LoopLink(Link):
             await self._request("PUT", exchanges.blob_target(digest, None), headers, data)
 
     async def _upload_to_bucket(self, digest: Digest, data: bytes | memoryview) -> bool:
-        if not self._shortcut.suits_upload(len(data)):
+        if not self._bucket.suits_upload(len(data)):
             return False
         path = {"digest": digest}
         ticket = await self._call(blobs.BEGIN_UPLOAD, blobs.BeginUpload(len(data)), path)
@@ -140,7 +130,7 @@ class LoopLink(Link):
             target = exchanges.blob_target(digest, None, direct)
             return await self._request("GET", target, self._headers, None)
 
-        answer = await ask(direct=self._shortcut.open)
+        answer = await ask(direct=self._bucket.open)
         if answer.status == exchanges.REDIRECT:
             url = answer.headers.get("Location", "")
             answer = await self._ask_bucket("GET", url, None) or await ask(direct=False)
@@ -168,10 +158,10 @@ class LoopLink(Link):
         try:
             answer = await self._ask(method, exchanges.check_url(url), {}, body)
         except (aiohttp.ClientError, OSError) as error:
-            self._shortcut.failed(url, error)
+            self._bucket.failed(url, error)
             return None
         if answer.status >= 300:
-            self._shortcut.failed(url, f"HTTP {answer.status}")
+            self._bucket.failed(url, f"HTTP {answer.status}")
             return None
         return answer
 
@@ -208,7 +198,7 @@ class LoopLink(Link):
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-        finish(self._blocking.close())
+        run_blocking(self._blocking.close())
         if "_http" in vars(self):
             await self._http.close()
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from graphmill.transport.links import Link, Task, finish
+from graphmill.transport.links import BackgroundTask, Link, run_blocking
 from graphmill.transport.values import Arrays
 from graphmill_models import limits
 from graphmill_models.api.blobs import OFFER, Offer
@@ -39,7 +39,7 @@ async def upload(link: Link, blobs: Blobs) -> None:
             await link.upload(name, blobs[name])
 
     shares = [todo[at::_LANES] for at in range(min(_LANES, len(todo)))]
-    others = [Task(link, lane(share)) for share in shares[1:]]
+    others = [BackgroundTask(link, lane(share)) for share in shares[1:]]
     await lane(shares[0] if shares else [])
     for other in others:
         await other.join()
@@ -83,7 +83,7 @@ class StoredArrays(Mapping[str, Array]):
         return self._listing()
 
     def __getitem__(self, name: str) -> Array:
-        return finish(fetch(self._link, {name: self._tensors[name]}))[name]
+        return run_blocking(fetch(self._link, {name: self._tensors[name]}))[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors

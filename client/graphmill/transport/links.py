@@ -1,8 +1,8 @@
 """The client's logic is written once, as coroutines over a `Link`, which does all the waiting.
 
-A `ThreadLink` waits by blocking, so coroutines over it never suspend, and `finish` runs one to its
-end with no event loop. That is the blocking client. Over `aio.LoopLink` the same coroutines are the
-asyncio client.
+A `ThreadLink` waits by blocking, so coroutines over it never suspend, and `run_blocking` runs one
+to its end with no event loop. That is the blocking client. Over `aio.LoopLink` the same coroutines
+are the asyncio client.
 """
 
 import logging
@@ -163,10 +163,10 @@ class Link(ABC):
     async def _disconnect(self) -> None: ...
 
 
-class Task:
+class BackgroundTask:
     """Background work with an outcome. `on_end` is called once it has one."""
 
-    _current: ContextVar["Task | None"] = ContextVar("task", default=None)
+    _current: ContextVar["BackgroundTask | None"] = ContextVar("task", default=None)
 
     def __init__(
         self, link: Link, work: Coroutine[Any, Any, None], on_end: Callable[[], None] | None = None
@@ -210,7 +210,7 @@ class Task:
                 on_end()
 
 
-def finish(work: Awaitable[T]) -> T:
+def run_blocking(work: Awaitable[T]) -> T:
     """The value of something that awaits only a `ThreadLink`."""
     try:
         next(work.__await__())
@@ -245,7 +245,7 @@ class ThreadLink(Link):
         return ThreadSignal()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        threading.Thread(target=finish, args=(work,), name="graphmill", daemon=True).start()
+        threading.Thread(target=run_blocking, args=(work,), name="graphmill", daemon=True).start()
 
     async def offload(self, work: Callable[[], T]) -> T:
         return work()

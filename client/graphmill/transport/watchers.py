@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from itertools import islice
 from weakref import WeakValueDictionary
 
-from graphmill.transport.links import Link, Task
+from graphmill.transport.links import BackgroundTask, Link
 from graphmill_models import limits
 from graphmill_models.api.jobs import AWAIT, Await, Result
 from graphmill_models.errors import Error, NotFound
@@ -26,7 +26,7 @@ class Watcher:
         self._link = link
         self._lock = threading.Lock()
         self._callbacks: dict[str, list[Callback]] = {}
-        self._task: Task | None = None
+        self._task: BackgroundTask | None = None
         self._closing = False
 
     def watch(self, job: str, callback: Callback) -> None:
@@ -35,7 +35,7 @@ class Watcher:
             self._callbacks.setdefault(job, []).append(callback)
             if self._task is None:
                 self._link.on_close.add(self._close)
-                self._task = Task(self._link, self._poll())
+                self._task = BackgroundTask(self._link, self._poll())
 
     async def _poll(self) -> None:
         held_up = False

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 
-class Call(Struct, frozen=True, array_like=True):
+class FunctionCall(Struct, frozen=True, array_like=True):
     """One of `FUNCTIONS`, applied."""
 
     function: str
     args: "tuple[Expression, ...]"
 
 
-Expression = bool | int | float | str | Call
+Expression = bool | int | float | str | FunctionCall
 """A number, the name of a dynamic size, or a call."""
 
 _LARGEST = 1 << 256
@@ -67,8 +67,8 @@ FUNCTIONS = {
 }
 
 
-def call(function: str, *args: Expression) -> Call:
-    return Call(function, args)
+def call(function: str, *args: Expression) -> FunctionCall:
+    return FunctionCall(function, args)
 
 
 def evaluate(expression: Expression, sizes: Mapping[str, int]) -> float | None:
@@ -82,7 +82,7 @@ def evaluate(expression: Expression, sizes: Mapping[str, int]) -> float | None:
 def _value(expression: Expression, sizes: Mapping[str, int]) -> float:
     if isinstance(expression, str):
         return sizes[expression]
-    if not isinstance(expression, Call):
+    if not isinstance(expression, FunctionCall):
         return expression
     apply = FUNCTIONS[expression.function].apply
     value: float = apply(*[_value(arg, sizes) for arg in expression.args])
@@ -97,7 +97,7 @@ def terms(expression: Expression) -> Iterator[tuple[Expression, int]]:
     while pending:
         term, depth = pending.pop()
         yield term, depth
-        if isinstance(term, Call):
+        if isinstance(term, FunctionCall):
             pending.extend((arg, depth + 1) for arg in reversed(term.args))
 
 
@@ -107,14 +107,16 @@ def names(expression: Expression) -> list[str]:
 
 
 def substitute(expression: Expression, values: Mapping[str, Expression]) -> Expression:
-    if isinstance(expression, Call):
-        return Call(expression.function, tuple(substitute(a, values) for a in expression.args))
+    if isinstance(expression, FunctionCall):
+        return FunctionCall(
+            expression.function, tuple(substitute(a, values) for a in expression.args)
+        )
     return values.get(expression, expression) if isinstance(expression, str) else expression
 
 
 def text(expression: Expression, context: int = 0) -> str:
     """As a person would write it, such as `x.shape[1] % 2 == 0`."""
-    if not isinstance(expression, Call):
+    if not isinstance(expression, FunctionCall):
         return str(expression)
     precedence = FUNCTIONS[expression.function].precedence
     if precedence is None:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from graphmill_models import limits
 from graphmill_models.errors import InvalidGraph, InvalidInput
 from graphmill_models.graph import operators
-from graphmill_models.graph.expressions import FUNCTIONS, Call, Expression, terms
+from graphmill_models.graph.expressions import FUNCTIONS, Expression, FunctionCall, terms
 from graphmill_models.graph.graphs import VERSION, Graph
 from graphmill_models.graph.nodes import Argument, Block, DType, Node, Ref, control_flow, flattened
 from graphmill_models.graph.signatures import Signature
@@ -31,7 +31,7 @@ _ARGUMENT_NAME = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
 _INTEGERS = range(-(1 << 63), 1 << 64)
 
 
-class _Header(Struct):
+class _FormatVersion(Struct):
     version: int
 
 
@@ -43,7 +43,7 @@ def parse(data: bytes, custom_operators: Collection[str] = ()) -> Graph:
             f"got {limits.size_text(len(data))}"
         )
     try:
-        if (version := msgspec.json.decode(data, type=_Header).version) != VERSION:
+        if (version := msgspec.json.decode(data, type=_FormatVersion).version) != VERSION:
             raise InvalidGraph(
                 f"expected graph format {VERSION}; got {version}. "
                 "Use the same release of Graphmill on the client and the server"
@@ -133,7 +133,7 @@ def _check_expressions(expressions: list[Expression], sizes: set[str]) -> None:
             raise InvalidGraph(f"a condition names the size {term[:80]!r}, which no input has")
         if isinstance(term, int) and term not in _INTEGERS:
             raise InvalidGraph("a condition holds an integer of more than 64 bits")
-        if isinstance(term, Call):
+        if isinstance(term, FunctionCall):
             function = FUNCTIONS.get(term.function)
             if function is None or function.arity != len(term.args):
                 raise InvalidGraph(

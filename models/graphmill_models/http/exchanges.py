@@ -49,7 +49,7 @@ class Outgoing(NamedTuple):
     body: bytes | None
 
 
-class Shortcut:
+class BucketAccess:
     """The way straight to a bucket. For a while after it fails, blobs go by the scheduler."""
 
     def __init__(self) -> None:

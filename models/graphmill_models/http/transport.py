@@ -54,7 +54,7 @@ class Transport:
         self._headers = exchanges.headers(token)
         self._idle: list[http.client.HTTPConnection] = []
         self._pid = os.getpid()
-        self._shortcut = exchanges.Shortcut()
+        self._bucket = exchanges.BucketAccess()
 
     def call(
         self, route: Route[RequestT, ReplyT], request: RequestT, /, **params: object
@@ -74,7 +74,7 @@ class Transport:
             target = exchanges.blob_target(digest, tenant, direct)
             return self._request("GET", target, self._headers, None)
 
-        answer = ask(direct=self._shortcut.open)
+        answer = ask(direct=self._bucket.open)
         if answer.status == exchanges.REDIRECT:
             url = answer.headers.get("Location", "")
             answer = self._ask_bucket("GET", url, None) or ask(direct=False)
@@ -89,7 +89,7 @@ class Transport:
     def _upload_to_bucket(
         self, body: bytes | memoryview, digest: Digest, tenant: str | None
     ) -> bool:
-        if not self._shortcut.suits_upload(len(body)):
+        if not self._bucket.suits_upload(len(body)):
             return False
         ticket = self.call(blobs.BEGIN_UPLOAD, blobs.BeginUpload(len(body), tenant), digest=digest)
         if ticket.url is None:
@@ -167,10 +167,10 @@ class Transport:
             with closing(self._connect(url)) as connection:
                 answer = _ask(connection, method, f"{parts.path}?{parts.query}", {}, body)
         except (OSError, http.client.HTTPException) as error:
-            self._shortcut.failed(url, error)
+            self._bucket.failed(url, error)
             return None
         if answer.status >= 300:
-            self._shortcut.failed(url, f"HTTP {answer.status}")
+            self._bucket.failed(url, f"HTTP {answer.status}")
             return None
         return answer
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import graphmill
-from graphmill.cli.monitor import Monitor
+from graphmill.cli.screen import Screen
 from graphmill_scheduler.http.endpoints import ENDPOINTS
 from tests.scheduler.http.scripted import OWNER, User, open_fleet, session_of
 
@@ -72,7 +72,7 @@ def test_an_operators_commands_act_in_the_tenant_that_the_environment_names(
 def test_top_shows_a_tenants_backlog_to_operators_alone(served, owner, user, tenant):
     def screen(token):
         with graphmill.connect(served.url, token) as client:
-            return "\n".join(line.plain for line in Monitor(client).lines())
+            return "\n".join(line.plain for line in Screen(client).lines())
 
     graph = user.add_echo()
     user.ok("POST", session_of(graph) + "/pause")

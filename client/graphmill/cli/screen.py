@@ -18,7 +18,7 @@ _TENANTS = 5
 _FAILURES = 5
 
 
-class Monitor:
+class Screen:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._steps: dict[str, tuple[float, int]] = {}
@@ -84,8 +84,8 @@ def _section(records: list[Any], columns: Columns[Any]) -> list[Text]:
 
 
 def watch(client: Client, interval: float, once: bool) -> None:
-    monitor, console = Monitor(client), Console()
-    lines = monitor.lines()
+    screen, console = Screen(client), Console()
+    lines = screen.lines()
     if once or not console.is_terminal:
         typer.echo("\n".join(line.plain for line in lines))
         return
@@ -99,6 +99,6 @@ def watch(client: Client, interval: float, once: bool) -> None:
             live.update(Group(*lines), refresh=True)
             time.sleep(interval)
             try:
-                lines = monitor.lines()
+                lines = screen.lines()
             except Unavailable as error:
                 lines = [Text(printable(f"Trying again: {error}"), style="bold red")]
