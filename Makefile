@@ -10,10 +10,12 @@ ARGS ?=
 BIN := $(VENV)/bin
 # CI's log needs no progress bars.
 PIP_INSTALL := $(BIN)/pip install $(if $(CI),--quiet)
+# A file's tests share their processes, so they stay together. tests/conftest.py orders the files.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := $(VENV)/.installed-test
 DEMO_MODEL := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
-.PHONY: install demo test test-gpu lint bench chaos
+.PHONY: install demo test test-slow test-all test-gpu lint bench chaos
 
 install: $(INSTALLED)
 
@@ -29,7 +31,13 @@ demo: $(VENV)/.installed-hf
 	$(BIN)/graphmill run $(DEMO_MODEL) examples/reviews.csv -o scored.csv
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: $(INSTALLED)
+	$(PYTEST) $(ARGS)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"

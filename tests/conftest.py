@@ -1,6 +1,7 @@
 """Fixtures for every test. Each starts its processes only when some test asks for it."""
 
 import os
+import sys
 import uuid
 from contextlib import suppress
 
@@ -10,6 +11,15 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 for _name in ("GRAPHMILL_URL", "GRAPHMILL_TOKEN"):
     os.environ.pop(_name, None)
+# Many images set this. The tests start hundreds of processes, and each would compile our sources.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+def pytest_collection_modifyitems(items):
+    """Long files first, so that no core is left alone with one at the end."""
+    first = ["chaos", "release", "system"]
+    items.sort(key=lambda item: [folder not in item.path.parts[-3:] for folder in first])
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,8 @@ from tests.chaos.checker import Verdict, check
 from tests.chaos.runs import Run
 from tests.services import wait_until
 
+pytestmark = pytest.mark.slow
+
 JOBS = 1500
 
 

@@ -38,6 +38,7 @@ def assert_scored(rows, expected):
     assert [float(row["score"]) for row in rows] == pytest.approx(scores, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_demo_equals_the_pipeline_and_runs_in_batches(client):
     model = pretrained.available(pretrained.DISTILBERT)
     outcome = command("run", f"hf:{model}", REVIEWS, "-o", "scored.csv", "--name", "demo")

@@ -14,6 +14,8 @@ from graphmill_models.jobs import NodeTime
 from tests.scheduler.http.scripted import OWNER, EchoWorker, User, open_fleet
 from tests.services import require, wait_until
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ["--disable-gpu", "--disable-quic"]
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> & ${1+1}"
 

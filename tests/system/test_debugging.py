@@ -39,6 +39,7 @@ def has_dump(job):
         return False
 
 
+@pytest.mark.slow
 def test_distilberts_dump_is_what_hooks_see_and_a_planted_nan_is_traced(session, cli, tmp_path):
     model, tokens, hooked = pretrained.distilbert(), pretrained.tokens(2, 8), []
     graph = session.add_graph("g", pretrained.distilbert_program(), compile="never")

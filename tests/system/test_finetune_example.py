@@ -4,10 +4,13 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
 from tests import pretrained
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
 

@@ -111,18 +111,21 @@ def compiled(request, built, tmp_path_factory):
     worker.compiler.close()
 
 
+@pytest.mark.slow
 def test_one_compile_serves_every_batch_from_2_to_64_and_any_length(compiled):
     worker, _ = compiled
     assert all(worker.run(rows) for rows in range(2, 65))
     assert worker.compiler.counters["compiles"] == 1
 
 
+@pytest.mark.slow
 def test_compiled_code_sees_new_values_and_leaves_other_strides_to_eager(compiled):
     worker, _ = compiled
     assert worker.run(variables=[variable * 2 for variable in worker.variables])
     assert not worker.run(variables=[variable.contiguous() for variable in worker.variables])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad_id", [-1, 10])
 def test_a_bad_id_gets_eagers_error_from_a_compiled_build(compiled, bad_id):
     worker, _ = compiled
@@ -134,6 +137,7 @@ def test_a_bad_id_gets_eagers_error_from_a_compiled_build(compiled, bad_id):
     assert worker.run()
 
 
+@pytest.mark.slow
 def test_other_threads_run_while_compiled_code_does(compiled, request):
     worker, _ = compiled
     image, ids = torch.ones(64, 3, 6, 6), torch.ones(64, 200, dtype=torch.int64)
@@ -148,6 +152,7 @@ def test_other_threads_run_while_compiled_code_does(compiled, request):
     assert any(artefact._loader.run([*worker.variables, *inputs]) and heard for _ in range(500))
 
 
+@pytest.mark.slow
 def test_a_second_worker_loads_the_shared_build_and_compiles_nothing(compiled, built):
     first, shelf = compiled
     second = Worker(built, first.device, shelf)
@@ -156,6 +161,7 @@ def test_a_second_worker_loads_the_shared_build_and_compiles_nothing(compiled, b
     assert second.run()
 
 
+@pytest.mark.slow
 def test_a_damaged_shared_build_and_no_cpp_compiler_cost_only_speed(built, tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
     shelf = Shelf(tmp_path)

@@ -42,11 +42,13 @@ def tokens():
     return tokens
 
 
+@pytest.mark.slow
 def test_clean_distilbert_with_padding_raises_no_alarm(distilbert, tokens):
     got = run(inspecting(Dump(overflow=True, layers=())), distilbert, *tokens.values())
     assert torch.equal(got[0], distilbert(*tokens.values())[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poison", [float("nan"), INF])
 def test_a_fault_planted_in_one_layer_of_distilbert_is_traced_there(distilbert, tokens, poison):
     layer = f"{BLOCK}.3.ffn.lin1"
@@ -59,6 +61,7 @@ def test_a_fault_planted_in_one_layer_of_distilbert_is_traced_there(distilbert, 
     assert len(inspection.dumped) == 4
 
 
+@pytest.mark.slow
 def test_dumped_tensors_equal_those_from_forward_hooks(distilbert, tokens):
     model, seen = pretrained.distilbert(), {}
     layers = [f"{BLOCK}.0.attention.q_lin", f"{BLOCK}.5.output_layer_norm", "classifier"]
@@ -131,6 +134,7 @@ def test_a_step_that_is_dumped_and_profiled_has_plain_pytorchs_gradients(mlp):
     ]
 
 
+@pytest.mark.slow
 def test_a_profile_lays_more_nodes_than_there_are_events_end_to_end(distilbert, tokens):
     events = EventManager(device := CpuDevice())
     events.init(20)

@@ -8,6 +8,8 @@ from graphmill_worker.graphs.modules import written_variables
 from tests import pretrained
 from tests.exported import Built, assert_matches
 
+pytestmark = pytest.mark.slow
+
 
 def served(program):
     built = Built(convert(program))
