@@ -12,8 +12,8 @@ import torch
 from graphmill.convert import convert
 from graphmill_models import limits
 from graphmill_models.api.protocol import (
-    Group,
-    Logged,
+    LoggedWrite,
+    ParameterGroup,
     Report,
     Revision,
     State,
@@ -105,13 +105,19 @@ class Store:
 
     def _save(self, save):
         state = self.sessions[save.session].state
-        if save.covers not in [state.covers, *(entry.work.id for entry in state.log)]:
+        if save.saved_write_id not in [
+            state.saved_write_id,
+            *(entry.work.id for entry in state.log),
+        ]:
             return False
         self.saves.append(save := over_the_wire(save))
         state.variables |= save.variables
         state.trainers |= save.trainers
-        state.log = [entry for entry in state.log if entry.work.id > save.covers]
-        state.covers, state.manifest = save.covers, state.manifest + 1
+        state.log = [entry for entry in state.log if entry.work.id > save.saved_write_id]
+        state.saved_write_id, state.manifest_version = (
+            save.saved_write_id,
+            state.manifest_version + 1,
+        )
         return True
 
     def find_build(self, tenant, key):
@@ -130,7 +136,7 @@ class Session:
             blob = self.store.write(self.tenant, converted.weights[variable.name]())
             stored = Tensor(variable.dtype, variable.shape, blob=blob)
             self.state.variables.setdefault(bindings[variable.name], stored)
-        self.state.manifest += 1
+        self.state.manifest_version += 1
         number, training = next(self.store.ids), None
         if optimizer:
             arguments = dict(optimizer)
@@ -138,7 +144,7 @@ class Session:
                 f"trainer{number}",
                 arguments.pop("name"),
                 arguments,
-                groups or [Group([v.name for v in variables if v.requires_grad], {})],
+                groups or [ParameterGroup([v.name for v in variables if v.requires_grad], {})],
                 converted.graph.signature.outputs[0].name,
                 options.get("clip_norm"),
                 options.get("accumulate", 1),
@@ -152,9 +158,23 @@ class Session:
 
     def task(self, kind, jobs=(), revision=None, writes=False):
         state = self.state
-        place = (self.tenant, self.id, f"session{self.id}", state.follows, state.manifest)
+        place = (
+            self.tenant,
+            self.id,
+            f"session{self.id}",
+            state.last_write_id,
+            state.manifest_version,
+        )
         return over_the_wire(
-            Task(next(self.store.ids), kind, *place, state.formats, revision, writes, list(jobs))
+            Task(
+                next(self.store.ids),
+                kind,
+                *place,
+                state.format_changes,
+                revision,
+                writes,
+                list(jobs),
+            )
         )
 
     def perform(self, task, *, watch=None, accept=True, meanwhile=lambda: None):
@@ -177,9 +197,9 @@ class Session:
         with self.store.lock:
             for outcome in report.outcomes:
                 if outcome.status == "succeeded":
-                    entry = Logged(task.revision, works[outcome.id], outcome.fingerprint)
+                    entry = LoggedWrite(task.revision, works[outcome.id], outcome.fingerprint)
                     self.state.log.append(entry)
-                    self.state.follows = outcome.id
+                    self.state.last_write_id = outcome.id
 
     def checkpoint(self):
         return self.perform(self.task("checkpoint"))
@@ -194,12 +214,12 @@ class Session:
         self.state.variables |= {
             n: self.store.pack(self.tenant, v, True) for n, v in values.items()
         }
-        self.state.follows = self.state.covers = next(self.store.ids)
-        self.state.manifest += 1
+        self.state.last_write_id = self.state.saved_write_id = next(self.store.ids)
+        self.state.manifest_version += 1
 
     def change_formats(self, formats):
         self.state.changed_formats |= formats
-        self.state.formats += 1
+        self.state.format_changes += 1
 
     def move(self):
         """As when its worker is killed."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from graphmill_models.api.protocol import ContextKey, Group
+from graphmill_models.api.protocol import ContextKey, ParameterGroup
 from graphmill_models.errors import Overloaded
 from graphmill_models.graph import optimizers
 from graphmill_models.jobs import Dump
@@ -147,7 +147,10 @@ def test_clipping_and_accumulating_match_a_plain_loop(session, model, converted)
 
 
 def test_a_steps_rate_keeps_the_groups_ratios_for_that_step_only(session, model, converted):
-    groups = [Group(["net.0.weight"], {}), Group(["net.4.weight"], {"lr": 0.025, "momentum": 0.9})]
+    groups = [
+        ParameterGroup(["net.0.weight"], {}),
+        ParameterGroup(["net.4.weight"], {"lr": 0.025, "momentum": 0.9}),
+    ]
     graph = session.add(converted, optimizer={"name": "SGD", "lr": 0.1}, groups=groups)
     optimizer = torch.optim.SGD(
         [{"params": [model.net[0].weight]}, {"params": [model.net[4].weight], "momentum": 0.9}]
@@ -272,7 +275,7 @@ def test_nothing_is_saved_between_a_steps_compute_and_its_verdict(
 
     graph.submit(*works(graph, [1]), accept=accept, meanwhile=meanwhile)
     thread.join()
-    assert all(save.covers == session.state.follows for save in session.store.saves)
+    assert all(save.saved_write_id == session.state.last_write_id for save in session.store.saves)
     plain_loop(model, adamw(model), range(1 + accept))
     assert_bit_equal(session, model)
 
@@ -305,7 +308,7 @@ def test_training_is_bit_equal_beside_checkpoints_evictions_and_refusals(model, 
 
 
 def test_a_checkpoint_holds_only_what_changed_since_the_last(session, converted):
-    graph = session.add(converted, optimizer=ADAMW, groups=[Group(["net.4.bias"], {})])
+    graph = session.add(converted, optimizer=ADAMW, groups=[ParameterGroup(["net.4.bias"], {})])
     train(graph, [0])
     session.checkpoint()
     session.checkpoint()
@@ -414,7 +417,9 @@ def test_training_in_bf16_keeps_exact_master_weights(session, model, converted):
 
 
 def test_a_build_reports_what_is_written_under_the_sessions_names(session, converted):
-    graph = session.add(converted, optimizer=ADAMW, groups=[Group(["net.4.bias"], {})], prefix="a.")
+    graph = session.add(
+        converted, optimizer=ADAMW, groups=[ParameterGroup(["net.4.bias"], {})], prefix="a."
+    )
     assert graph.build().written == [
         "a.net.1.num_batches_tracked",
         "a.net.1.running_mean",

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from graphmill_models.api.protocol import Format, Group
+from graphmill_models.api.protocol import Format, ParameterGroup
 from tests.exported import Function
 from tests.worker.harness import Store, exported
 
@@ -204,7 +204,7 @@ def test_a_tenants_sessions_share_weights_until_one_writes(session):
         graph.run(IMAGES)
     assert sum(fork.held() for fork in forks) == WEIGHT_BYTES
 
-    forks[0].add(loss, optimizer=SGD, groups=[Group(["net.bias"], {})]).run(IMAGES)
+    forks[0].add(loss, optimizer=SGD, groups=[ParameterGroup(["net.bias"], {})]).run(IMAGES)
     assert not torch.equal(graphs[0].run(IMAGES), net(IMAGES).flatten(1))
     assert torch.equal(graphs[1].run(IMAGES), net(IMAGES).flatten(1))
     assert arguments(graphs[0])[0] is arguments(graphs[1])[0]

@@ -7,7 +7,7 @@ large for the broker, which the worker fetches. `graphmill.nudge` asks for a hea
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.fleet import WORKER, WorkerState
@@ -24,13 +24,13 @@ VERSION = 1
 BUILD_TASK, RUN_TASK, NUDGE_TASK = "graphmill.build", "graphmill.run", "graphmill.nudge"
 
 
-class Group(Struct, frozen=True):
+class ParameterGroup(Struct, frozen=True):
     """One of an optimiser's parameter groups."""
 
     variables: list[str]
     """By the graph's own names, in its order."""
     arguments: dict[str, Any]
-    """What it sets apart from the optimiser's."""
+    """Those that differ from the optimiser's own, such as a lower `lr`."""
 
 
 class Training(Struct, frozen=True):
@@ -38,7 +38,7 @@ class Training(Struct, frozen=True):
     """The name under which a checkpoint keeps this optimiser's state."""
     optimizer: str
     arguments: dict[str, Any]
-    groups: list[Group]
+    groups: list[ParameterGroup]
     loss: str
     clip_norm: float | None
     accumulate: int
@@ -57,7 +57,7 @@ class Revision(Struct, frozen=True):
 
 
 class Work(Struct, omit_defaults=True, gc=False):
-    """A job, as much of it as was pinned when it was accepted."""
+    """What a worker needs of a job. It was fixed when the job was accepted."""
 
     id: int
     inputs: Tensors = {}
@@ -87,11 +87,11 @@ class Task(Struct, omit_defaults=True):
     tenant: str
     session: int
     session_name: str
-    follows: int
-    """The id of the last write that took effect, or 0. It names the variables' values."""
-    manifest: int
+    last_write_id: int = field(name="follows")
+    """The last write that took effect, or 0. The jobs must see the values that it left."""
+    manifest_version: int = field(name="manifest")
     """Changes when variables are added, assigned or checkpointed."""
-    formats: int
+    format_changes: int = field(name="formats")
     """Rises with every change of a variable's format."""
     revision: int | None = None
     writes: bool = False
@@ -104,8 +104,8 @@ class Format(Struct, frozen=True):
     dtype: str
 
 
-class Logged(Struct):
-    """A write that no checkpoint covers yet."""
+class LoggedWrite(Struct):
+    """A write that is in no checkpoint yet."""
 
     revision: int
     work: Work
@@ -113,20 +113,22 @@ class Logged(Struct):
 
 
 class State(Struct):
-    """A session's durable state: saved values up to the write `covers`, and the log from there."""
+    """A session's durable state: the saved values, and the log of the writes since."""
 
-    manifest: int
-    covers: int
-    follows: int
+    manifest_version: int = field(name="manifest")
+    saved_write_id: int = field(name="covers")
+    """The last write that the saved values include."""
+    last_write_id: int = field(name="follows")
+    """The last write that took effect. Replaying the log leads to it."""
     variables: Tensors
     """Each is a blob."""
     trainers: dict[str, Tensors]
-    formats: int
+    format_changes: int = field(name="formats")
     changed_formats: dict[str, Format]
     """Any other variable is contiguous, in its own dtype."""
     written: list[str]
     """The variables that some graph of the session is known to write."""
-    log: list[Logged]
+    log: list[LoggedWrite]
 
 
 class ReadState(Struct, omit_defaults=True):
@@ -136,7 +138,7 @@ class ReadState(Struct, omit_defaults=True):
 class Outcome(Struct, omit_defaults=True, gc=False):
     id: int
     status: Literal["succeeded", "failed", "cancelled", "suspect"]
-    """A suspect job is queued again, to run alone. So is, with no suspicion, one left out."""
+    """A `suspect` job was in a batch that killed its worker. It is queued again, to run alone."""
     outputs: Tensors = {}
     error: Failure | None = None
     batch_size: int = 1
@@ -149,13 +151,17 @@ class Outcome(Struct, omit_defaults=True, gc=False):
 
 class Report(Struct, omit_defaults=True):
     outcomes: list[Outcome] = []
+    """A job that has none is queued again."""
     seconds: float = 0.0
     """The device time that the jobs took, without loading and building."""
     loading: float = 0.0
+    """The seconds spent loading variables, replaying the log and building."""
     written: list[str] | None = None
     """From a build that succeeded: the session's variables that the graph writes."""
     notice: str | None = None
+    """Why the graph runs more slowly than was asked for."""
     drift: str | None = None
+    """A replayed write gave other outputs than it had the first time."""
     replay_error: str | None = None
     """The session's state could not be loaded or replayed, so no job ran."""
     damaged: list[Digest] = []
@@ -166,7 +172,8 @@ class Save(Struct):
     """What has changed since the last accepted checkpoint, as uploaded blobs."""
 
     session: int
-    covers: int
+    saved_write_id: int = field(name="covers")
+    """The last write that these values include."""
     variables: Tensors
     trainers: dict[str, Tensors]
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from graphmill_models.api.protocol import Logged, Outcome, Report
+from graphmill_models.api.protocol import LoggedWrite, Outcome, Report
 from graphmill_models.errors import InvalidInput
 from graphmill_models.tensors import blob_sizes
 from graphmill_scheduler.db.rows import Ending, Graph, Job, Revision, Session, Task, Worker
@@ -132,7 +132,9 @@ def _commit_writes(tx: Transaction, session: Session, task: Task, ended: list[En
         seen.append((session.version, ending.job.id))
         if ending.outcome.status == "succeeded":
             work = replace(works[ending.job.id], dump=None, profile=False, time_limit=None)
-            checkpoints.append(tx, session, Logged(revision.id, work, ending.outcome.fingerprint))
+            checkpoints.append(
+                tx, session, LoggedWrite(revision.id, work, ending.outcome.fingerprint)
+            )
     tx.run_many("UPDATE jobs SET version = ? WHERE id = ?", seen)
     if session.version != task.version and revision.written:
         variables.stamp(tx, session, unpack(list[str], revision.written))

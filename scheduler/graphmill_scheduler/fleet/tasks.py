@@ -32,9 +32,9 @@ def message(tx: Transaction, task: Task) -> protocol.Task:
         session.tenant,
         session.id,
         session.name or "",
-        follows=session.last_write,
-        manifest=session.manifest,
-        formats=task.formats,
+        last_write_id=session.last_write,
+        manifest_version=session.manifest,
+        format_changes=task.formats,
         revision=task.revision,
         writes=bool(task.barrier) and task.kind == "run",
         jobs=[works[number] for number in numbers if number in works],
@@ -45,12 +45,12 @@ def state(tx: Transaction, worker: str, number: int, log: bool) -> State:
     session = tx.need(Session, held(tx, worker, number).session)
     manifest, known = manifests.current(tx, session), variables.of(tx, session)
     return State(
-        manifest=session.manifest,
-        covers=session.saved_write,
-        follows=session.last_write,
+        manifest_version=session.manifest,
+        saved_write_id=session.saved_write,
+        last_write_id=session.last_write,
         variables=manifest.variables,
         trainers=manifest.trainers,
-        formats=session.formats,
+        format_changes=session.formats,
         changed_formats={
             name: Format(v.layout, v.resident_dtype)
             for name, v in known.items()

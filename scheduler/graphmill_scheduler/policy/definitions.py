@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from graphmill_models import options
-from graphmill_models.api.protocol import Group, Training
+from graphmill_models.api.protocol import ParameterGroup, Training
 from graphmill_models.errors import InvalidGraph, InvalidInput
 from graphmill_models.graph import graphs, optimizers
 from graphmill_models.graph.graphs import Variable
@@ -165,7 +165,7 @@ def _training(
     )
 
 
-def _groups(by_glob: Any, names: dict[str, tuple[str, ...]]) -> list[Group]:
+def _groups(by_glob: Any, names: dict[str, tuple[str, ...]]) -> list[ParameterGroup]:
     """A variable joins the first group whose glob matches it. The rest come first."""
     try:
         by_glob = msgspec.convert(by_glob, dict[str, dict[str, Any]])
@@ -178,8 +178,8 @@ def _groups(by_glob: Any, names: dict[str, tuple[str, ...]]) -> list[Group]:
         members = [name for name in globs.select("groups", [glob], names) if name in free]
         for name in members:
             del free[name]
-        groups.append(Group(members, arguments))
-    return [group for group in (Group(list(free), {}), *groups) if group.variables]
+        groups.append(ParameterGroup(members, arguments))
+    return [group for group in (ParameterGroup(list(free), {}), *groups) if group.variables]
 
 
 def _loss(signature: Signature, name: str | None) -> str:

@@ -1,6 +1,6 @@
 """The log of unsaved writes, and the checkpoints that cut it short."""
 
-from graphmill_models.api.protocol import Logged, Save
+from graphmill_models.api.protocol import LoggedWrite, Save
 from graphmill_models.api.variables import CheckpointInfo, Checkpoints, Values
 from graphmill_scheduler.db.rows import Session
 from graphmill_scheduler.db.transactions import Transaction, pack, storable, unpack
@@ -12,7 +12,7 @@ AUTOMATIC_KEPT = 3
 REPLAY_ATTEMPTS = 3
 
 
-def append(tx: Transaction, session: Session, entry: Logged) -> None:
+def append(tx: Transaction, session: Session, entry: LoggedWrite) -> None:
     """A writer has succeeded, and is now the session's last write."""
     number = tx.next_serial()
     tx.put(
@@ -30,9 +30,9 @@ def append(tx: Transaction, session: Session, entry: Logged) -> None:
     session.unsaved_since = session.unsaved_since or tx.now
 
 
-def log(tx: Transaction, session: Session) -> list[Logged]:
+def log(tx: Transaction, session: Session) -> list[LoggedWrite]:
     bodies = tx.column("SELECT body FROM log WHERE session = ? ORDER BY job", session.id)
-    return [unpack(Logged, body) for body in bodies]
+    return [unpack(LoggedWrite, body) for body in bodies]
 
 
 def replay_memory(tx: Transaction, session: Session) -> int:
@@ -58,15 +58,15 @@ def save(tx: Transaction, worker: str, message: Save) -> bool:
     session = tx.get(Session, message.session)
     if session is None or session.state == "deleted":
         return False
-    if message.covers == session.saved_write:
+    if message.saved_write_id == session.saved_write:
         return True
     sql = "SELECT 1 FROM log WHERE session = ? AND job = ?"
-    if session.home != worker or tx.value(sql, session.id, message.covers) is None:
+    if session.home != worker or tx.value(sql, session.id, message.saved_write_id) is None:
         return False
     blobs.require(tx, session.tenant, Manifest(message.variables, message.trainers).blobs())
     old = manifests.current(tx, session)
     new = Manifest(old.variables | message.variables, old.trainers | message.trainers)
-    truncate(tx, session, message.covers)
+    truncate(tx, session, message.saved_write_id)
     manifests.install(tx, session, new)
     keep_automatic(tx, session, new)
     tx.stirred.add(session.id)

@@ -175,7 +175,7 @@ class Stage:
             state = self.read(tasks.state, worker, task.id, False)
             saved = {"w": self.value(self.state().version)}
             assert self.write(
-                checkpoints.save, worker, Save(task.session, state.follows, saved, {})
+                checkpoints.save, worker, Save(task.session, state.last_write_id, saved, {})
             )
         loss = Tensor("float32", (), floats(0.5).data)
         outcomes = [

@@ -121,9 +121,9 @@ class Fleet(RuleBasedStateMachine):
 
     def perform(self, worker, task, failing):
         follows, value = self.resident.get(worker) or (None, None)
-        if follows != task.follows:
+        if follows != task.last_write_id:
             state = self.stage.read(tasks.state, worker, task.id, True)
-            follows, value = state.follows, self.values[state.variables["w"].blob]
+            follows, value = state.last_write_id, self.values[state.variables["w"].blob]
             for entry in state.log:
                 value = stepped(value, f"{entry.work.id:x}")
             self.seen["replays"] += bool(state.log)

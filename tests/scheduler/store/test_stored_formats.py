@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec.inspect
 
-from graphmill_models.api.protocol import Context, Logged, Outcome, Registration, Work
+from graphmill_models.api.protocol import Context, LoggedWrite, Outcome, Registration, Work
 from graphmill_models.jobs import Dump
 from graphmill_models.options import SessionOptions
 from graphmill_scheduler.commands.commands import Queued
@@ -23,7 +23,7 @@ STORED = (
     Definition,
     Demand,
     Dump,
-    Logged,
+    LoggedWrite,
     Manifest,
     Outcome,
     Queued,

@@ -182,11 +182,11 @@ class Executor:
     def _settle(self, session: Session, stands: bool) -> None:
         """Lets others at a session again. Writes that were not committed must never be seen."""
         if not stands:
-            session.follows = None
+            session.last_write_id = None
         session.settled.set()
         if not stands and self._lost is None:
             with self._settled(session.id):
-                if session.follows is None:
+                if session.last_write_id is None:
                     session.drop_state()
 
     def _checkpoint(self, task: Task, deliver: Deliver, watch: Watch) -> None:
@@ -194,7 +194,10 @@ class Executor:
         with suppress(*_REPORTED), self._turn(task, watch, report) as turn:
             self._raise_if_lost()
             # Job ids rise, so a state that is ahead of the task has a higher one.
-            if turn.session.follows is None or turn.session.follows < task.follows:
+            if (
+                turn.session.last_write_id is None
+                or turn.session.last_write_id < task.last_write_id
+            ):
                 loading.reload(turn)
             snapshot = checkpoints.snapshot(turn.session, self._device)
         save = snapshot.commit(self._source) if snapshot else None
@@ -203,7 +206,7 @@ class Executor:
         if snapshot and save:
             with self._lock:
                 self._runtime.counters["checkpoints"] += 1
-                snapshot.session.saved(save.variables, save.trainers, save.covers)
+                snapshot.session.saved(save.variables, save.trainers, save.saved_write_id)
 
     @contextmanager
     def _turn(self, task: Task, watch: Watch, report: Report) -> Iterator[Turn]:

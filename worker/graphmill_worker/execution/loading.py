@@ -2,7 +2,7 @@
 
 import time
 
-from graphmill_models.api.protocol import Logged, State
+from graphmill_models.api.protocol import LoggedWrite, State
 from graphmill_models.errors import Error, Unavailable
 from graphmill_models.graph import validation
 from graphmill_models.ids import job_id
@@ -27,21 +27,24 @@ class ReplayFailed(Error):
 def catch_up(turn: Turn) -> None:
     """Makes the session's values those after the write that the task follows."""
     session, task = turn.session, turn.task
-    if session.follows != task.follows:
+    if session.last_write_id != task.last_write_id:
         reload(turn)
-    elif session.manifest != task.manifest or session.formats < task.formats:
+    elif (
+        session.manifest_version != task.manifest_version
+        or session.format_changes < task.format_changes
+    ):
         session.learn(turn.runtime.source.state(task, log=False))
 
 
-def reload(turn: Turn, since: list[Logged] | None = None) -> None:
+def reload(turn: Turn, since: list[LoggedWrite] | None = None) -> None:
     """Loads the checkpoint, and replays the log and then `since`, the task's own steps so far."""
     session, task, started = turn.session, turn.task, time.perf_counter()
     state = turn.runtime.source.state(task, log=True)
     # A checkpoint may be of any committed write, and later ones may have been made since its lease.
-    if state.follows != task.follows and task.kind != "checkpoint":
+    if state.last_write_id != task.last_write_id and task.kind != "checkpoint":
         turn.report.replay_error = (
-            f"expected the values after write {job_id(task.follows)}; "
-            f"got those after {job_id(state.follows)}"
+            f"expected the values after write {job_id(task.last_write_id)}; "
+            f"got those after {job_id(state.last_write_id)}"
         )
         raise ReplayFailed(turn.report.replay_error)
     loading, seconds = turn.report.loading, turn.report.seconds
@@ -127,8 +130,8 @@ def _load(turn: Turn, build: Build) -> bool:
     return False
 
 
-def _replay(turn: Turn, state: State, since: list[Logged]) -> None:
-    turn.session.follows = state.covers
+def _replay(turn: Turn, state: State, since: list[LoggedWrite]) -> None:
+    turn.session.last_write_id = state.saved_write_id
     for logged in [*state.log, *since]:
         try:
             while not _repeat(turn, logged):
@@ -144,10 +147,10 @@ def _replay(turn: Turn, state: State, since: list[Logged]) -> None:
             turn.report.replay_error = _cannot_replay(logged, cause)
             turn.runtime.device.check(cause)
             raise ReplayFailed(turn.report.replay_error) from None
-    turn.session.follows = since[-1].work.id if since else state.follows
+    turn.session.last_write_id = since[-1].work.id if since else state.last_write_id
 
 
-def _repeat(turn: Turn, logged: Logged) -> bool:
+def _repeat(turn: Turn, logged: LoggedWrite) -> bool:
     """Says False if the device ran out of memory, and something has been evicted since."""
     runtime, session = turn.runtime, turn.session
     build = ready(turn, logged.revision)
@@ -173,5 +176,5 @@ def _repeat(turn: Turn, logged: Logged) -> bool:
     return True
 
 
-def _cannot_replay(logged: Logged, error: BaseException) -> str:
+def _cannot_replay(logged: LoggedWrite, error: BaseException) -> str:
     return f"job {job_id(logged.work.id)} could not be replayed: {describe(error)}"

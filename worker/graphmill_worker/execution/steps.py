@@ -61,7 +61,7 @@ def step(turn: Turn, build: Build, job: Job, inspection: Inspection | None = Non
     session.variables.wrote(build.written if moved else build.mutated, work.id)
     if trainer:
         session.trainers.unsaved[trainer.training.trainer] = work.id
-    session.follows = work.id
+    session.last_write_id = work.id
     return Outcome(work.id, "succeeded", share, timings=timings, fingerprint=fingerprint(share))
 
 

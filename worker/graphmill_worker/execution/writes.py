@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graphmill_models.api.protocol import Logged
+from graphmill_models.api.protocol import LoggedWrite
 from graphmill_worker.builds.build import Build
 from graphmill_worker.data.tensors import Job
 from graphmill_worker.execution import loading
@@ -16,7 +16,7 @@ _MOST_REPLAYS = 3
 class Writer:
     def __init__(self, turn: Turn, build: Build) -> None:
         self._turn, self._build = turn, build
-        self._done: list[Logged] = []
+        self._done: list[LoggedWrite] = []
 
     def run(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -44,4 +44,4 @@ class Writer:
                 turn.fail(job, fault, inspection)
                 return
         turn.end(outcome, inspection)
-        self._done.append(Logged(revision, work, outcome.fingerprint))
+        self._done.append(LoggedWrite(revision, work, outcome.fingerprint))

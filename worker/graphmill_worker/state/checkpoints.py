@@ -18,7 +18,7 @@ class Snapshot:
     """All that has been written since the last checkpoint that is known to have been accepted."""
 
     session: Session
-    covers: int
+    saved_write_id: int
     variables: dict[str, torch.Tensor]
     trainers: dict[str, dict[str, torch.Tensor]]
 
@@ -29,7 +29,7 @@ class Snapshot:
             return {k: write_tensor(source, self.session.tenant, v) for k, v in tensors.items()}
 
         trainers = {name: upload(state) for name, state in self.trainers.items()}
-        save = Save(self.session.id, self.covers, upload(self.variables), trainers)
+        save = Save(self.session.id, self.saved_write_id, upload(self.variables), trainers)
         return save if source.save(save) else None
 
 
@@ -39,11 +39,11 @@ def snapshot(session: Session, device: Device, *, copy: bool = True) -> Snapshot
     def on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return dict(zip(tensors, device.copy_out([*tensors.values()], snapshot=copy), strict=True))
 
-    assert session.follows is not None
+    assert session.last_write_id is not None
     variables, trainers = session.variables, session.trainers
     return Snapshot(
         session,
-        session.follows,
+        session.last_write_id,
         on_host({name: variables.masters[name] for name in variables.unsaved}),
         {name: on_host(trainers.live[name].state()) for name in trainers.unsaved},
     )

@@ -138,4 +138,4 @@ class Memory:
             return
         if save:
             self._counters["checkpoints"] += 1
-            session.saved(save.variables, save.trainers, save.covers)
+            session.saved(save.variables, save.trainers, save.saved_write_id)

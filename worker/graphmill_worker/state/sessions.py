@@ -51,9 +51,9 @@ class Trainers:
         trainer.restore(state, self._device)
         self._hold(self.live | {name: trainer})
 
-    def saved(self, values: dict[str, Tensors], covers: int) -> None:
+    def saved(self, values: dict[str, Tensors], saved_write_id: int) -> None:
         for name, stored in values.items():
-            if name in self.unsaved and self.unsaved[name] <= covers:
+            if name in self.unsaved and self.unsaved[name] <= saved_write_id:
                 self.stored[name] = stored
                 del self.unsaved[name]
 
@@ -73,9 +73,9 @@ class Session:
         self, task: Task, device: Device, source: Source, weights: Weights, registry: Registry
     ) -> None:
         self.id, self.name, self.tenant = task.session, task.session_name, task.tenant
-        self.follows: int | None = None
+        self.last_write_id: int | None = None
         """The last write that the values here reflect, or None if they are not to be used."""
-        self.manifest = self.formats = -1
+        self.manifest_version = self.format_changes = -1
         self.resident: dict[str, Format] = {}
         self.settled = threading.Event()
         """Clear from a writer's compute until its verdict, when nobody else may use the values."""
@@ -96,7 +96,9 @@ class Session:
 
     @property
     def unsaved(self) -> bool:
-        return self.follows is not None and bool(self.variables.unsaved or self.trainers.unsaved)
+        return self.last_write_id is not None and bool(
+            self.variables.unsaved or self.trainers.unsaved
+        )
 
     def holds_orphans(self) -> bool:
         """Whether some written variable or optimiser is here only because it is unsaved."""
@@ -107,24 +109,24 @@ class Session:
 
     def learn(self, state: State) -> None:
         """Takes a new manifest and new formats. Live values stay, and stale builds go."""
-        self.manifest, self.formats = state.manifest, state.formats
+        self.manifest_version, self.format_changes = state.manifest_version, state.format_changes
         self.resident = state.changed_formats
         self.variables.update(state.variables)
         self.trainers.stored = dict(state.trainers)
-        if state.covers == self.follows:
-            self.saved(state.variables, state.trainers, state.covers)
+        if state.saved_write_id == self.last_write_id:
+            self.saved(state.variables, state.trainers, state.saved_write_id)
         for revision, build in list(self.builds.items()):
             if build.formats_under(self.resident) != build.formats:
                 self.destroy_build(revision)
 
-    def saved(self, variables: Tensors, trainers: dict[str, Tensors], covers: int) -> None:
-        self.variables.saved(variables, covers)
-        self.trainers.saved(trainers, covers)
+    def saved(self, variables: Tensors, trainers: dict[str, Tensors], saved_write_id: int) -> None:
+        self.variables.saved(variables, saved_write_id)
+        self.trainers.saved(trainers, saved_write_id)
         self._prune()
 
     def drop_state(self) -> None:
         """Forgets every write. That is always safe, since the log can be replayed."""
-        self.follows = None
+        self.last_write_id = None
         self.trainers.clear()
         self.variables.drop_writes()
         self.kept.clear()

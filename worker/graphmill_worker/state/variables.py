@@ -79,9 +79,9 @@ class Variables:
         if self._derived:
             self._bound.clear()
 
-    def saved(self, values: Tensors, covers: int) -> None:
+    def saved(self, values: Tensors, saved_write_id: int) -> None:
         for name, stored in values.items():
-            if name in self.unsaved and self.unsaved[name] <= covers:
+            if name in self.unsaved and self.unsaved[name] <= saved_write_id:
                 self.stored[name] = stored
                 del self.unsaved[name]
 
