@@ -3,7 +3,7 @@
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 INLINE_BYTES = 64 * KIB
-"""A larger tensor travels as a blob, and a larger task is fetched instead of sent by the broker."""
+"""A larger tensor travels as a blob. A larger task skips the broker: its worker fetches it."""
 
 DIRECT_BYTES = MIB
 """A larger blob goes straight to or from a bucket, if the scheduler keeps its blobs in one."""

@@ -1,4 +1,4 @@
-"""The options of sessions, graphs and jobs. `None` means "as the level above says"."""
+"""The options of sessions, graphs and jobs. `None` inherits: job from graph from session."""
 
 import difflib
 import re
@@ -107,7 +107,7 @@ def explain(kind: type, error: msgspec.ValidationError) -> str:
 
 
 def _check_optimizer(optimizer: object) -> None:
-    """Torch's own optimiser, or its class, is what comes to hand, and cannot be sent."""
+    """Users often pass torch's optimiser or its class. Neither can be sent, so say what can."""
     if optimizer is None:
         return
     try:

@@ -24,14 +24,17 @@ from graphmill_models.errors import Error, Unavailable
 log = logging.getLogger("graphmill")
 
 MIN_WINDOW, MAX_WINDOW = 512, 8192
-"""Jobs outstanding: a second's worth, and enough for the scheduler to group them by length."""
+"""Bounds on the jobs outstanding. Between them, the window is as many as end in a second.
+
+The minimum gives the scheduler enough jobs to choose from, when it batches them by length.
+"""
 WINDOW_BYTES = 128 * limits.MIB
 
 _REPLY_JOBS, _REPLY_BYTES = 2048, 8 * limits.MIB
 _GATHER_SECONDS = 0.05
 _TURN_SECONDS = 0.01
-_LINGER = 0.1
-"""The share of a slow source's time that may go to waiting for results before it is read again."""
+_WAIT_SHARE = 0.1
+"""If the source took 1 s to give its last item, wait up to 0.1 s for results before reading on."""
 _ABANDON_SECONDS = 10.0
 
 
@@ -41,8 +44,8 @@ class Collector:
     def __init__(self, link: Link, on_change: Callable[[], None]) -> None:
         self._link, self._on_change = link, on_change
         self._pending: list[str] = []
-        self._early: dict[str, Result] = {}
-        self._span = 64
+        self._out_of_order: dict[str, Result] = {}
+        self._reply_jobs = 64
         self._wake = link.signal()
         self._stopped = False
         self._counted, self._counted_since = 0, monotonic()
@@ -56,7 +59,7 @@ class Collector:
 
     def take(self) -> Result:
         result = self.ready.popleft()
-        if len(self.ready) in (0, self._span // 2):
+        if len(self.ready) in (0, self._reply_jobs // 2):
             self._wake.set()
         return result
 
@@ -64,24 +67,28 @@ class Collector:
         """Gives the jobs that are not known to have ended."""
         self._stopped = True
         self._wake.set()
-        return [job for job in self._pending.copy() if job not in self._early]
+        return [job for job in self._pending.copy() if job not in self._out_of_order]
 
     async def _collect(self) -> None:
         stalled = False
         while not self._stopped:
-            if not self._pending or len(self.ready) >= self._span:
+            if not self._pending or len(self.ready) >= self._reply_jobs:
                 await self._wake.wait()
                 continue
             if stalled:
                 request = Await(self._pending[:1], limits.POLL_SECONDS)
             else:
-                ids = [job for job in self._pending[: self._span] if job not in self._early]
+                ids = [
+                    job
+                    for job in self._pending[: self._reply_jobs]
+                    if job not in self._out_of_order
+                ]
                 request = Await(ids, _GATHER_SECONDS)
-            stalled = not self._file((await self._link.call(AWAIT, request)).results)
+            stalled = not self._put_in_order((await self._link.call(AWAIT, request)).results)
 
-    def _file(self, results: list[Result]) -> int:
-        """Gives how many became ready."""
-        early = self._early
+    def _put_in_order(self, results: list[Result]) -> int:
+        """Holds back results that ended before an earlier job did. Gives how many became ready."""
+        early = self._out_of_order
         early.update({result.id: result for result in results})
         count = 0
         for job in self._pending:
@@ -97,7 +104,7 @@ class Collector:
 
     def _measure(self, results: list[Result]) -> None:
         size = sum(len(tensor.data or b"") for tensor in results[-1].outputs.values())
-        self._span = max(16, min(_REPLY_JOBS, _REPLY_BYTES // (size + 1)))
+        self._reply_jobs = max(16, min(_REPLY_JOBS, _REPLY_BYTES // (size + 1)))
         self._counted += len(results)
         self.per_second = max(self.per_second, self._counted)
         if (now := monotonic()) - self._counted_since > 1:
@@ -105,6 +112,8 @@ class Collector:
 
 
 class MapWindow:
+    """Reads inputs while the window has room, and yields results as they become ready."""
+
     def __init__(
         self,
         target: Target,
@@ -121,28 +130,28 @@ class MapWindow:
         self._sender = Sender(
             target, packer, call_options, template, self._collector.expect, self._wake.set
         )
-        self._least = max(MIN_WINDOW, 4 * max_batch)
-        self._window = min(MAX_WINDOW, self._least)
+        self._min_window = max(MIN_WINDOW, 4 * max_batch)
+        self._window = min(MAX_WINDOW, self._min_window)
         self._sizes: deque[int] = deque()
-        """Of each item that was read, and whose result has not been handed out."""
+        """The bytes of each item that was read, and whose result has not been yielded yet."""
         self._bytes = 0
         self._reading, self._abandoned = True, False
-        self._fault: Exception | None = None
+        self._source_error: Exception | None = None
 
     async def results(self, source: AsyncIterator[Any]) -> AsyncGenerator[Arrays | Error, None]:
         link, collector, sizes = self._link, self._collector, self._sizes
         link.on_close.add(self._abandon)
         try:
             while self._reading or sizes:
-                turn, linger = await self._read(source)
+                yield_seconds, wait_seconds = await self._read(source)
                 began = monotonic()
                 while sizes:
-                    hungry = self._has_room(0.75)
+                    can_read = self._has_room(0.75)
                     if not collector.ready:
-                        if await self._wait(began + linger if hungry else None):
+                        if await self._wait(began + wait_seconds if can_read else None):
                             continue
                         break
-                    if hungry and monotonic() - began > turn:
+                    if can_read and monotonic() - began > yield_seconds:
                         break
                     result = collector.take()
                     self._bytes -= sizes.popleft()
@@ -152,8 +161,8 @@ class MapWindow:
                         raise error
                     else:
                         yield error
-            if self._fault:
-                raise self._fault
+            if self._source_error:
+                raise self._source_error
         finally:
             await self._abandon()
 
@@ -164,24 +173,24 @@ class MapWindow:
 
     async def _read(self, source: AsyncIterator[Any]) -> tuple[float, float]:
         """Reads for one turn. Gives the seconds to hand out results for, and to wait for them."""
-        self._window = min(MAX_WINDOW, max(self._least, self._collector.per_second))
+        self._window = min(MAX_WINDOW, max(self._min_window, self._collector.per_second))
         began = now = before = monotonic()
         while now - began < _TURN_SECONDS and self._has_room(1):
             try:
                 size = await self._sender.add(await anext(source), strict=self._strict)
             except Exception as error:
                 # The results of earlier items come first, as they would from the built-in map.
-                self._fault = None if isinstance(error, StopAsyncIteration) else error
+                self._source_error = None if isinstance(error, StopAsyncIteration) else error
                 self._reading = False
                 self._sender.complete()
                 break
             self._sizes.append(size)
             self._bytes += size
             before, now = now, monotonic()
-        return max(_TURN_SECONDS, now - began), (now - before) * _LINGER
+        return max(_TURN_SECONDS, now - began), (now - before) * _WAIT_SHARE
 
     async def _wait(self, until: float | None) -> bool:
-        """Waits for news, or gives False if the time is up."""
+        """Waits for the sender or the collector to progress. False if the time is up."""
         if self._abandoned:
             raise Unavailable("the client was closed in the middle of a map")
         self._collector.task.check()

@@ -17,7 +17,11 @@ SAMPLE_ROWS = 1000
 Inputs = dict[str, Array]
 
 Cut = Literal["rows", "each", "whole"]
-"""How a job's outputs are shared out: by axis 0, all to its one row, or to no row in particular."""
+"""How a job's outputs map to the file's rows.
+
+`rows`: index i of axis 0 is the job's row i. `each`: the job is one row, which gets them whole.
+`whole`: they belong to the whole file, as a loss does.
+"""
 
 
 class Note(Struct, array_like=True):
@@ -54,7 +58,7 @@ class Feed:
     rows_per_job: int = 1
     cut: Cut = "rows"
     separable: list[str] = field(default_factory=list)
-    """The inputs in which `join` stacks any number of rows, if each row's answer is its own."""
+    """The inputs along whose axis 0 `join` stacks rows. Empty if rows affect each other."""
     options: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 

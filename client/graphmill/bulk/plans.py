@@ -20,9 +20,9 @@ class RunPlan:
     feed: Feed
     source: Source
     command: str
-    """The same whenever the same command is given."""
+    """A hash of the command's arguments, by which an interrupted run is found again."""
     version: str
-    """The same only while the model and the input are unchanged too."""
+    """A hash of those and of the model's and the input's contents, which shows a change."""
 
     @property
     def name(self) -> str:

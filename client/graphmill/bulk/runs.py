@@ -24,7 +24,7 @@ STALL_SECONDS = 5.0
 
 
 class RunRecord(msgspec.Struct, frozen=True):
-    """What a process that has neither the model nor the input needs, to write the output."""
+    """Stored with a run, so that `graphmill result` needs neither the model nor the input."""
 
     version: str
     rows: int

@@ -16,7 +16,7 @@ Answer = Inputs | str
 
 
 def salvage(run: Run, job: str, rows: int) -> list[Answer]:
-    """Halves a failed job until each guilty row runs alone.
+    """Halves a failed job until each bad row runs alone.
 
     It needs only the server, which keeps a failed job's inputs, so a detached run gets it too.
     """

@@ -141,7 +141,7 @@ class Keeper:
         return True
 
     def _revive(self) -> None:
-        """A part that was killed or stopped starts again. One that gave up would do so again."""
+        """Restarts a part that was killed. One that exited with an error would only fail again."""
         for part in self._parts:
             if (status := part.process.poll()) is None:
                 continue
@@ -151,13 +151,13 @@ class Keeper:
             part.start()
 
     def _stop_workers(self, supervisor: _Child) -> None:
-        if self._ready and not self._temporary and not self._in_a_hurry():
+        if self._ready and not self._temporary and not self._must_stop_at_once():
             supervisor.process.terminate()
-            while supervisor.process.poll() is None and not self._in_a_hurry():
+            while supervisor.process.poll() is None and not self._must_stop_at_once():
                 time.sleep(_TICK_SECONDS)
         supervisor.stop(signal.SIGQUIT if self._ready else signal.SIGTERM)
 
-    def _in_a_hurry(self) -> bool:
+    def _must_stop_at_once(self) -> bool:
         lost_a_part = any(part.process.poll() is not None for part in self._parts)
         return lost_a_part or signal.SIGQUIT in self._signals or os.getppid() != self._parent
 

@@ -72,7 +72,7 @@ class Sender:
         self._on_accepted = on_accepted
         self._waiting: deque[Packed] = deque()
         self._more = target.link.signal()
-        self._most = CHUNK_JOBS
+        self._chunk_jobs = CHUNK_JOBS
         self._complete = self._abandoned = self._warned = False
         # Each count has one writer, so threads need no lock around them.
         self.added = self.sent = template.start
@@ -116,7 +116,7 @@ class Sender:
         while not self._abandoned:
             complete = self._complete
             if self._waiting:
-                await self._send(take_chunk(self._waiting, self._most))
+                await self._send(take_chunk(self._waiting, self._chunk_jobs))
             elif complete:
                 return
             else:
@@ -130,14 +130,14 @@ class Sender:
             self._waiting.extendleft(reversed(chunk))
             await self._back_off(error, len(chunk))
             return
-        self._most = min(CHUNK_JOBS, self._most + 1 + self._most // 8)
+        self._chunk_jobs = min(CHUNK_JOBS, self._chunk_jobs + 1 + self._chunk_jobs // 8)
         self.sent += len(chunk)
         self.sent_bytes += sum(packed.size for packed in chunk)
         self._on_accepted(accepted.ids)
 
     async def _back_off(self, error: Overloaded, refused: int) -> None:
-        """Shrinks the request first, since the limit may be smaller than it."""
-        self._most = max(1, refused // 2)
+        """Halves the request before it waits, since a quota may be smaller than a full request."""
+        self._chunk_jobs = max(1, refused // 2)
         if refused > 1:
             return
         if not self._warned:

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _PART_BYTES = limits.MIB
 _LARGE_NUMBERS = 2**16
-"""Fewer are hashed in about the time that it takes to hand them to a thread."""
+"""Inputs with more numbers are hashed on a thread. For fewer, the hand-over costs as much."""
 _TURN_SECONDS = 0.002
 """How long reading a plain iterable may keep the event loop to itself."""
 
@@ -118,7 +118,7 @@ class LoopLink(Link):
         ticket = await self._call(blobs.BEGIN_UPLOAD, blobs.BeginUpload(len(data)), path)
         if ticket.url is None:
             return False
-        # Ended even if this fails, which gives the tenant its room back.
+        # END_UPLOAD follows even if this fails, because it frees the quota that was reserved.
         await self._ask_bucket("PUT", ticket.url, data)
         end, state = blobs.EndUpload(ticket.upload), "checking"
         while state == "checking":
@@ -187,7 +187,7 @@ class LoopLink(Link):
                 response.close()
             return _Answer(response.status, response.headers, received)
 
-    async def _settle(self, returned: object) -> None:
+    async def _await_callback(self, returned: object) -> None:
         if inspect.isawaitable(returned):
             await returned
 

@@ -15,8 +15,9 @@ from graphmill_models.tensors import Digest, Tensor, Tensors, byte_size, digest
 Blobs = dict[Digest, bytes | memoryview]
 Reader = Callable[[], memoryview]
 
-_WORTH_AN_OFFER = 4 * limits.MIB
-_LANES = 4
+_ASK_FIRST_BYTES = 4 * limits.MIB
+"""Before uploading this much, it pays to ask which blobs the scheduler already has."""
+_PARALLEL_UPLOADS = 4
 
 
 def to_tensor(array: Array, dtype: str, blobs: Blobs) -> Tensor:
@@ -31,16 +32,16 @@ def to_tensor(array: Array, dtype: str, blobs: Blobs) -> Tensor:
 
 async def upload(link: Link, blobs: Blobs) -> None:
     """Uploads jobs' inputs, a few at a time, since each waits for the scheduler's disk."""
-    large = sum(map(len, blobs.values())) >= _WORTH_AN_OFFER
+    large = sum(map(len, blobs.values())) >= _ASK_FIRST_BYTES
     todo = await _missing(link, list(blobs)) if large else list(blobs)
 
-    async def lane(names: list[Digest]) -> None:
+    async def upload_each(names: list[Digest]) -> None:
         for name in names:
             await link.upload(name, blobs[name])
 
-    shares = [todo[at::_LANES] for at in range(min(_LANES, len(todo)))]
-    others = [BackgroundTask(link, lane(share)) for share in shares[1:]]
-    await lane(shares[0] if shares else [])
+    shares = [todo[at::_PARALLEL_UPLOADS] for at in range(min(_PARALLEL_UPLOADS, len(todo)))]
+    others = [BackgroundTask(link, upload_each(share)) for share in shares[1:]]
+    await upload_each(shares[0] if shares else [])
     for other in others:
         await other.join()
 

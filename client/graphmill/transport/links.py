@@ -30,7 +30,7 @@ Inputs = Iterable[Any] | AsyncIterable[Any]
 
 PATIENCE_SECONDS = 60.0
 _FIRST_PATIENCE_SECONDS = 3.0
-"""Until a scheduler has answered once, a wrong URL is likelier than a restart."""
+"""Short, since until a scheduler has answered once, a wrong URL is likelier than a restart."""
 
 
 class Signal(Protocol):
@@ -73,7 +73,7 @@ class Link(ABC):
     async def notify(self, fn: Callable[..., object], *args: object) -> None:
         """Calls a user's callback, whose failure must stop nothing."""
         try:
-            await self._settle(fn(*args))
+            await self._await_callback(fn(*args))
         except Exception:
             log.exception("the callback %r raised", fn)
 
@@ -97,7 +97,7 @@ class Link(ABC):
             await self._disconnect()
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]], most: float | None = None) -> T:
-        """Every route is safe to repeat, and every submit carries a key."""
+        """Repeats a request while the scheduler is away. A submit's key makes that safe."""
         pauses = None
         while True:
             self.check_open()
@@ -138,7 +138,7 @@ class Link(ABC):
 
     @abstractmethod
     def each(self, inputs: Inputs) -> AsyncIterator[Any]:
-        """Iterates over a user's inputs without starving the background."""
+        """Iterates over a user's inputs, and lets background tasks run in between."""
 
     @abstractmethod
     def blocking(self) -> "ThreadLink":
@@ -156,8 +156,8 @@ class Link(ABC):
     async def _download(self, digest: Digest) -> bytearray: ...
 
     @abstractmethod
-    async def _settle(self, returned: object) -> None:
-        """Completes what a callback returned."""
+    async def _await_callback(self, returned: object) -> None:
+        """Awaits what a callback returned, if it is a coroutine."""
 
     @abstractmethod
     async def _disconnect(self) -> None: ...
@@ -211,7 +211,12 @@ class BackgroundTask:
 
 
 def run_blocking(work: Awaitable[T]) -> T:
-    """The value of something that awaits only a `ThreadLink`."""
+    """The value of something that awaits only a `ThreadLink`, and so never suspends.
+
+    `asyncio.Runner` cannot stand in, because it refuses to run inside a running loop, as in a
+    notebook, and serves only one thread. It is also slower: it added 120 µs of CPU to a call, or
+    230 µs with 3 ms between calls, where this adds under 25 µs.
+    """
     try:
         next(work.__await__())
     except StopIteration as end:
@@ -273,7 +278,7 @@ class ThreadLink(Link):
     async def _download(self, digest: Digest) -> bytearray:
         return self._transport.download(digest)
 
-    async def _settle(self, returned: object) -> None:
+    async def _await_callback(self, returned: object) -> None:
         if isinstance(returned, Coroutine):
             returned.close()
             raise InvalidInput("an async callback needs the client from connect_async")

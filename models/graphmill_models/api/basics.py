@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from graphmill_models import limits
 
 Wait = Annotated[float, Meta(ge=0, le=limits.POLL_SECONDS)]
-"""How long the scheduler may hold the request while there is nothing to say."""
+"""How long the scheduler may hold the request before it answers that there is no news."""
 
 PageSize = Annotated[int, Meta(ge=1, le=limits.PAGE_SIZE)]
 

@@ -106,13 +106,13 @@ class Event(Struct):
     name: str
     """The graph's, or the checkpoint's."""
     step: int
-    """How many of the graph's jobs had succeeded before, or the checkpoint's version."""
+    """For a summary, how many of the graph's jobs came before. For a checkpoint, its version."""
     values: Tensors
 
 
 class ReadEvents(Request):
     after: Serial | None = None
-    """Without it, the reply holds only the cursor of the present."""
+    """Without it, the reply has no events: only the cursor from which to follow new ones."""
     wait: Wait = 0
 
 

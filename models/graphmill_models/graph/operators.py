@@ -205,7 +205,7 @@ CONTROL_FLOW = {
     "higher_order.while_loop": "bbll",
     "higher_order.wrap_with_autocast": "vvbl",
 }
-"""Each with its arguments: a `v`alue, a `b`lock, or a `l`ist of operands for the blocks."""
+"""A letter for each argument: `v` a value, `b` a block, `l` a list of operands."""
 
 _NAME = re.compile(r"([A-Za-z_]\w{0,127}\.[A-Za-z_]\w{0,127})(\.[A-Za-z_]\w{0,127})?", re.ASCII)
 _TORCH_NAMESPACES = _words(

@@ -63,7 +63,7 @@ _RULES = {
         ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov"), _FLAG
     ),
 }
-"""Every other argument is an amount."""
+"""Any argument that is not listed here is a number of at least 0."""
 
 
 def _takes(names: str, **special: Rule) -> dict[str, Rule]:

@@ -33,7 +33,7 @@ CONNECT_SECONDS = 5.0
 SILENCE_SECONDS = limits.POLL_SECONDS + 30
 """A connection that says nothing for this long is taken for dead, and the request repeated."""
 
-_DETOUR_SECONDS = 60.0
+_AVOID_BUCKET_SECONDS = 60.0
 
 log = logging.getLogger("graphmill")
 
@@ -50,7 +50,11 @@ class Outgoing(NamedTuple):
 
 
 class BucketAccess:
-    """The way straight to a bucket. For a while after it fails, blobs go by the scheduler."""
+    """Whether to move large blobs directly to and from the bucket.
+
+    A firewall may hide the bucket from this box. So after one failure, blobs go through the
+    scheduler for a minute, and do not each wait for a timeout.
+    """
 
     def __init__(self) -> None:
         self._closed_until = 0.0
@@ -63,8 +67,8 @@ class BucketAccess:
         return limits.DIRECT_BYTES < size <= limits.DIRECT_UPLOAD_BYTES and self.open
 
     def failed(self, url: str, problem: object) -> None:
-        self._closed_until = time.monotonic() + _DETOUR_SECONDS
-        # Its query is as good as a password.
+        self._closed_until = time.monotonic() + _AVOID_BUCKET_SECONDS
+        # The query holds the signature, which must stay out of logs.
         parts = urlsplit(url)
         reason = str(problem).replace(parts.query, "")
         log.warning(
@@ -133,7 +137,7 @@ def blob_target(digest: Digest, tenant: str | None, direct: bool = False) -> str
 
 
 def is_answered(status: int, target: str) -> bool:
-    """A redirect counts only where one was invited."""
+    """Success, or the redirect to a bucket that `direct=true` asked for."""
     return status < 300 or (status == REDIRECT and target.endswith("direct=true"))
 
 

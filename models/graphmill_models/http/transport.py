@@ -1,4 +1,9 @@
-"""Calls the scheduler over kept-alive HTTP connections, and rides out its absence."""
+"""Calls the scheduler over kept-alive HTTP connections, and rides out its absence.
+
+The pool is a list of idle `http.client` connections, because urllib3's costs too much. Side by
+side, a call took 170 µs of CPU here and 290 µs through urllib3, or 430 and 670 µs with 3 ms between
+calls. A lone `run` makes two, the submit and the worker's report, and its target is about 3 ms.
+"""
 
 import http.client
 import math
@@ -94,7 +99,7 @@ class Transport:
         ticket = self.call(blobs.BEGIN_UPLOAD, blobs.BeginUpload(len(body), tenant), digest=digest)
         if ticket.url is None:
             return False
-        # Ended even if this fails, which gives the tenant its room back.
+        # END_UPLOAD follows even if this fails, because it frees the quota that was reserved.
         self._ask_bucket("PUT", ticket.url, body)
         end, state = blobs.EndUpload(ticket.upload, tenant), "checking"
         while state == "checking":
@@ -215,7 +220,11 @@ def _ask(
 
 
 def _early_answer(sock: socket.socket) -> _Answer | None:
-    """What the server says in place of `100 Continue`. `http.client` cannot wait for that."""
+    """The refusal that the server sends in place of `100 Continue`, if it sends one.
+
+    Read by hand, because neither `http.client` nor urllib3 can stop at that status: they skip it,
+    and wait for a final answer that the server will not give until it has the body.
+    """
     timeout = sock.gettimeout()
     sock.settimeout(exchanges.CONNECT_SECONDS)
     try:
