@@ -1,6 +1,7 @@
 """Fixtures for every test. Each starts its processes only when some test asks for it."""
 
 import os
+import signal
 import sys
 import uuid
 from contextlib import suppress
@@ -14,6 +15,8 @@ for _name in ("GRAPHMILL_URL", "GRAPHMILL_TOKEN"):
 # Many images set this. The tests start hundreds of processes, and each would compile our sources.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# A script's `make test &` ignores SIGINT, and so would the processes that tests press Ctrl-C on.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
-MANUAL = sorted(ROOT.glob("docs/*.md"))
+MANUAL = [*sorted(ROOT.glob("docs/*.md")), ROOT / "CONTRIBUTING.md"]
 
 _FENCED = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 _PART = re.compile(rf"{_FENCED.pattern}|^#+ (?P<heading>[^\n]+)$", _FENCED.flags)
