@@ -50,16 +50,18 @@ class Fleet:
     def client(self):
         return graphmill.connect(self.url, self.token)
 
-    def start_scheduler(self, wait=True, **settings):
+    def start_scheduler(self, wait=True, variables=None, **settings):
         """The first serves `fleet.url`. Each has a `.url`, which a restart keeps."""
         first = not any(service.log.name.startswith("scheduler") for service in self.services)
         settings = {"port": self.port if first else spare_port(), **self.settings, **settings}
         url = f"{'https' if settings.get('tls_cert') else 'http'}://127.0.0.1:{settings['port']}"
-        service = self._module("scheduler", settings, lambda: self._listing(url) is not None)
+        service = self._module(
+            "scheduler", settings, variables, lambda: self._listing(url) is not None
+        )
         service.url = url
         return service.start(wait)
 
-    def start_worker(self, devices=DEVICE, wait=True, **settings):
+    def start_worker(self, devices=DEVICE, wait=True, variables=None, **settings):
         """A supervisor, with one worker process for each of `devices`, as in `"cpu,cpu"`."""
         cache = self.folder / f"cache-{len(self.services)}"
         settings = {"url": self.url, "token": self.token, "cache": cache, **settings}
@@ -67,7 +69,7 @@ class Fleet:
         def joined():
             return len(self.workers(service, settings["url"])) == len(devices.split(","))
 
-        service = self._module("worker", {"devices": devices, **settings}, joined)
+        service = self._module("worker", {"devices": devices, **settings}, variables, joined)
         return service.start(wait)
 
     def workers(self, service=None, url=None):
@@ -103,10 +105,11 @@ class Fleet:
     def __exit__(self, *_):
         self.close()
 
-    def _module(self, name, settings, ready):
+    def _module(self, name, settings, variables, ready):
         command = [sys.executable, "-P", "-m", f"graphmill_{name}"]
         log = self.folder / f"{name}-{len(self.services)}.log"
-        return self.adopt(Service(command, log, ready, env=clean_environment(**settings)))
+        environment = clean_environment(**settings) | (variables or {})
+        return self.adopt(Service(command, log, ready, env=environment))
 
     def _listing(self, url):
         with closing(Transport(url, self.token, 0, timeout=2)) as transport, suppress(Unavailable):

@@ -1,0 +1,127 @@
+"""What a release stored opens whole, and its clients and workers go on working."""
+
+import json
+import uuid
+from contextlib import closing
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+import graphmill
+from tests.cluster import Fleet
+from tests.release import program
+from tests.release.answers import affine, assert_right
+from tests.release.releases import Program
+
+
+@pytest.fixture(scope="module")
+def old_program(release):
+    with closing(Program(release, release.root / "cache")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    from tests.client.hf.tiny import save_bert
+
+    return save_bert(tmp_path_factory.mktemp("bert"))
+
+
+def start(fleet, scheduler_code, worker_code):
+    """With leases so long that none expires by itself."""
+    scheduler = fleet.start_scheduler(False, scheduler_code.variables, lease_seconds=600)
+    worker = fleet.start_worker("cpu", False, worker_code.variables, cache=fleet.folder / "cache")
+    return scheduler.wait_ready(), worker
+
+
+@pytest.mark.parametrize(
+    ("database", "with_hf"),
+    [
+        pytest.param("sqlite", False, id="sqlite"),
+        pytest.param("sqlite", True, id="sqlite-hf", marks=pytest.mark.slow),
+        pytest.param("postgresql", True, id="postgresql-hf", marks=pytest.mark.slow),
+    ],
+)
+def test_a_home_left_by_kill_9_opens_and_its_work_is_finished(
+    request, release, old_program, tmp_path, monkeypatch, database, with_hf
+):
+    url = request.getfixturevalue("postgres_url") if database == "postgresql" else None
+    model = request.getfixturevalue("bert") if with_hf else None
+    monkeypatch.setenv("GRAPHMILL_CACHE", str(release.root / "cache"))
+    with Fleet(tmp_path, database=url, token="secret") as fleet:
+        scheduler, worker = start(fleet, release, release)
+        ids = old_program.call(program.begin, fleet, "old", model)
+        # A frozen worker is still given tasks, so some jobs are running when the lights go out.
+        worker.freeze()
+        ids = old_program.call(program.leave, fleet, "old", ids)
+        assert fleet.client.jobs(status="running")
+        token = release.python("-m", "graphmill", "tokens", "create", url=fleet.url, token="secret")
+        first = next(fleet.client.finished())
+        scheduler.kill()
+        worker.kill()
+        fleet.redis.wipe()
+
+        fleet.start_scheduler(wait=False, port=fleet.port)
+        fleet.start_worker("cpu", cache=tmp_path / "cache")
+        with graphmill.connect(fleet.url, token.strip()) as client:
+            assert_right(program.collect(client, "old", ids), model)
+            others = {job.id for job in client.jobs(limit=1000)} - {first.id}
+            feed = islice(client.finished(after=first.cursor), len(others))
+            assert {job.id for job in feed} == others
+
+
+def run_whole(old_program, fleet, model=None):
+    name = f"old-{uuid.uuid4().hex[:8]}"
+    ids = old_program.call(program.begin, fleet, name, model)
+    ids = old_program.call(program.leave, fleet, name, ids)
+    assert_right(old_program.call(program.collect, fleet, name, ids), model)
+    return name
+
+
+@pytest.mark.slow
+def test_a_released_client_works_with_todays_server(old_program, cluster, client, bert):
+    name = run_whole(old_program, cluster, bert)
+    for session in client.sessions():
+        if session.name.startswith(name):
+            session.delete()
+
+
+@pytest.mark.slow
+def test_a_released_command_works_with_todays_server(release, client, session, tmp_path):
+    def command(*arguments):
+        return release.python("-m", "graphmill", *arguments, url=client.url, cache=tmp_path)
+
+    def listed(field, *arguments):
+        return [record[field] for record in json.loads(command(*arguments, "--json"))]
+
+    x, model, inputs = program.rows(0, 5), tmp_path / "affine.pt2", tmp_path / "in.npz"
+    torch.export.save(program.affine_export(), model)
+    np.savez(inputs, x=x)
+    command("run", model, inputs, "--detach", "--name", session.name)
+    command("result", session.name, "--wait", "--delete", "-o", tmp_path / "out.npz")
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["output"], affine(x))
+
+    graph = session.add_graph("affine", program.affine_export())
+    command("sessions", "pause", session.name)
+    job = graph.submit(x)
+    assert "the session to be resumed" in command("jobs", "show", job.id)
+    command("jobs", "cancel", job.id)
+    assert job.status() == "cancelled"
+
+    assert job.id in listed("id", "jobs", "--session", session.name)
+    assert session.name in listed("name", "sessions")
+    assert listed("name", "graphs", session.name) == ["affine"]
+    assert listed("name", "variables", session.name) == ["scale"]
+    assert listed("id", "workers") == [worker.id for worker in client.workers()]
+    assert "database" in listed("part", "doctor")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("old", ["worker", "scheduler"])
+def test_a_worker_serves_a_scheduler_of_another_release(release, today, old_program, fleet, old):
+    """Once `protocol.VERSION` has been raised past a release's, it must be refused instead."""
+    code = {"worker": today, "scheduler": today} | {old: release}
+    start(fleet, code["scheduler"], code["worker"])
+    run_whole(old_program, fleet)
