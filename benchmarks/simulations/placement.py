@@ -8,7 +8,7 @@ from time import process_time
 
 from benchmarks.simulations.residency import Residency
 from graphmill_scheduler.policy import placement
-from graphmill_scheduler.policy.placement import Demand, Hardware, Seat, Share, Snapshot
+from graphmill_scheduler.policy.placement import Demand, Hardware, Share, Snapshot, WorkerLoad
 
 TICK_SECONDS, JOB_SECONDS = 0.1, 0.5
 LOAD = 0.7
@@ -62,23 +62,23 @@ class Simulation:
         """One pass at its largest: every session has a job, and every worker is idle."""
         tally = Tally()
         demands = [self._demand(session, 1) for session in range(len(self._tenants))]
-        seats = [Seat(name, _HARDWARE) for name in self._workers]
+        loads = [WorkerLoad(name, _HARDWARE) for name in self._workers]
         calm = self._snapshot()
-        _timed(Snapshot(demands, seats, calm.shares, calm.residents), tally)
+        _timed(Snapshot(demands, loads, calm.shares, calm.residents), tally)
         return tally
 
     def _snapshot(self) -> Snapshot:
-        seats, residents = [], defaultdict(list)
+        loads, residents = [], defaultdict(list)
         for name, worker in self._workers.items():
             while worker.ends and worker.ends[0] <= self._now:
                 worker.ends.popleft()
             free_in = worker.ends[-1] - self._now if worker.ends else 0.0
-            seats.append(Seat(name, _HARDWARE, len(worker.ends), free_in))
+            loads.append(WorkerLoad(name, _HARDWARE, len(worker.ends), free_in))
             for session in worker.residency.sessions:
                 residents[session].append(name)
         demands = [self._demand(session, jobs) for session, jobs in self._waiting.items()]
         shares = {tenant: Share(used, 1.0) for tenant, used in self._used.items()}
-        return Snapshot(demands, seats, shares, residents)
+        return Snapshot(demands, loads, shares, residents)
 
     def _demand(self, session: int, jobs: int) -> Demand:
         tenant = self._tenants[session]

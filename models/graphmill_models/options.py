@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 import msgspec
 from msgspec import Meta, Struct
 
+from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
 from graphmill_models.ids import Name, Text
 
@@ -29,7 +30,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     deadline: Seconds | None = None
     time_limit: Seconds | None = None
     keep_for: Seconds | None = None
-    tags: Annotated[tuple[Text, ...], Meta(max_length=32)] | None = None
+    tags: Annotated[tuple[Text, ...], Meta(max_length=limits.TAGS)] | None = None
     profile: bool | None = None
     seed: Seed | None = None
     lr: Rate | None = None

@@ -21,8 +21,8 @@ from graphmill_scheduler.http.server import Server, listen
 from graphmill_scheduler.monitoring.monitor import Monitor
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.notices import Notices
-from graphmill_scheduler.pipeline.outbox import Dispatch
-from graphmill_scheduler.pipeline.sweeper import Sweeps
+from graphmill_scheduler.pipeline.outbox import Outbox
+from graphmill_scheduler.pipeline.sweeps import Sweeper
 from graphmill_scheduler.pipeline.waiters import Waiters
 from graphmill_scheduler.storage.objects import open_objects
 from graphmill_scheduler.storage.tickets import Tickets
@@ -56,8 +56,8 @@ async def _services(settings: SchedulerSettings) -> AsyncIterator[Services]:
         stack.enter_context(_sole_use(settings.database_url))
         database = stack.enter_context(closing(Database(settings.database_url)))
         publisher = Publisher(settings.broker_url, settings.broker_prefix)
-        dispatch = stack.enter_context(closing(Dispatch(publisher)))
-        commits = stack.enter_context(closing(Commits(database)))
+        outbox = stack.enter_context(closing(Outbox(publisher)))
+        commits = stack.enter_context(closing(Commits(database, outbox.publish)))
         objects = open_objects(settings.blobs_url)
         blobs = Blobs(commits, objects, database.fleet)
         await blobs.claim()
@@ -66,11 +66,10 @@ async def _services(settings: SchedulerSettings) -> AsyncIterator[Services]:
         stack.push_async_callback(tickets.close)
         waiters = Waiters(commits)
         stack.enter_context(closing(Notices(database, waiters.on_notice)))
-        commits.relays.append(dispatch.on_commit)
         commits.listeners += [waiters.on_commit, blobs.on_commit]
         monitor = stack.enter_context(closing(Monitor(commits, settings.otel_endpoint)))
         gate = Gate(commits, settings.token, await commits.read(tenants.any_token))
-        for chore in (Sweeps(commits, settings).run(), gate.watch()):
+        for chore in (Sweeper(commits, settings).run(), gate.watch()):
             stack.callback(asyncio.create_task(chore).cancel)
         statistics = Statistics(commits)
         yield Services(settings, commits, waiters, blobs, tickets, gate, statistics, monitor)

@@ -1,11 +1,13 @@
 """A scheduler that believes every report, lease or no lease. The checker must catch it."""
 
 import sys
+from unittest.mock import patch
 
 from graphmill_scheduler.__main__ import main
 from graphmill_scheduler.db.rows import Ending, Task
 from graphmill_scheduler.fleet import reports
-from graphmill_scheduler.jobs import endings, results
+from graphmill_scheduler.jobs import endings, results, transitions
+from graphmill_scheduler.jobs.retention import _DROP_OUTCOMES
 
 fenced = reports.accept
 
@@ -14,12 +16,13 @@ def accept(tx, worker, number, report):
     if tx.get(Task, number):
         return fenced(tx, worker, number, report)
     outcomes = {o.id: o for o in report.outcomes if o.status in ("succeeded", "failed")}
-    # The key of this table is the second fence.
-    tx.run("DELETE FROM outcomes WHERE job IN (?*)", list(outcomes))
     ended = [
         job for job in results.jobs(tx, list(outcomes)) if job.status in ("succeeded", "failed")
     ]
-    endings._record(tx, [Ending(job, outcomes[job.id]) for job in ended])
+    # The table of transitions is the second fence, and the key of `outcomes` the third.
+    with patch.object(transitions, "_move"):
+        tx.run(_DROP_OUTCOMES, ids=[job.id for job in ended])
+        endings.end(tx, [Ending(job, outcomes[job.id]) for job in ended])
     return True
 
 

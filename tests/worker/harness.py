@@ -11,17 +11,9 @@ import torch
 
 from graphmill.convert import convert
 from graphmill_models import limits
-from graphmill_models.api.protocol import (
-    LoggedWrite,
-    ParameterGroup,
-    Report,
-    Revision,
-    State,
-    Task,
-    Training,
-    Work,
-)
+from graphmill_models.api.protocol import LoggedWrite, Report, Revision, State, Task, Work
 from graphmill_models.graph import graphs
+from graphmill_models.graph.optimizers import ParameterGroup, Training
 from graphmill_models.options import GraphOptions
 from graphmill_models.tensors import Tensor, digest
 from graphmill_worker.data.tensors import from_bytes, spec_of, to_bytes

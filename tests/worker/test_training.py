@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from graphmill_models.api.protocol import ContextKey, ParameterGroup
+from graphmill_models.api.protocol import ContextKey
 from graphmill_models.errors import Overloaded
 from graphmill_models.graph import optimizers
+from graphmill_models.graph.optimizers import ParameterGroup
 from graphmill_models.jobs import Dump
 from graphmill_worker.data.upstream import LeaseLost
 from tests.worker.harness import Store, Watch, exported

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from graphmill_models.api.protocol import Format, ParameterGroup
+from graphmill_models.api.protocol import Format
+from graphmill_models.graph.optimizers import ParameterGroup
 from tests.exported import Function
 from tests.worker.harness import Store, exported
 

@@ -5,7 +5,7 @@ arguments `(task id, the Task in MessagePack and base64)`. The second is None fo
 large for the broker, which the worker fetches. `graphmill.nudge` asks for a heartbeat now.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -13,6 +13,7 @@ from graphmill_models.api.basics import Empty
 from graphmill_models.api.fleet import WORKER, WorkerState
 from graphmill_models.api.routes import Route
 from graphmill_models.errors import Failure
+from graphmill_models.graph.optimizers import Training
 from graphmill_models.ids import Name
 from graphmill_models.jobs import Call, Dump, NodeTime, Timings
 from graphmill_models.options import GraphOptions, Layout
@@ -22,26 +23,6 @@ VERSION = 1
 """Raised whenever a worker of the version before could no longer serve this scheduler."""
 
 BUILD_TASK, RUN_TASK, NUDGE_TASK = "graphmill.build", "graphmill.run", "graphmill.nudge"
-
-
-class ParameterGroup(Struct, frozen=True):
-    """One of an optimiser's parameter groups."""
-
-    variables: list[str]
-    """By the graph's own names, in its order."""
-    arguments: dict[str, Any]
-    """Those that differ from the optimiser's own, such as a lower `lr`."""
-
-
-class Training(Struct, frozen=True):
-    trainer: str
-    """The name under which a checkpoint keeps this optimiser's state."""
-    optimizer: str
-    arguments: dict[str, Any]
-    groups: list[ParameterGroup]
-    loss: str
-    clip_norm: float | None
-    accumulate: int
 
 
 class Revision(Struct, frozen=True):

@@ -6,8 +6,29 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from graphmill_models.api.protocol import Training
+from msgspec import Struct
+
 from graphmill_models.errors import InvalidGraph
+
+
+class ParameterGroup(Struct, frozen=True):
+    """One of an optimiser's parameter groups."""
+
+    variables: list[str]
+    """By the graph's own names, in its order."""
+    arguments: dict[str, Any]
+    """Those that differ from the optimiser's own, such as a lower `lr`."""
+
+
+class Training(Struct, frozen=True):
+    trainer: str
+    """The name under which a checkpoint keeps this optimiser's state."""
+    optimizer: str
+    arguments: dict[str, Any]
+    groups: list[ParameterGroup]
+    loss: str
+    clip_norm: float | None
+    accumulate: int
 
 
 @dataclass(frozen=True)

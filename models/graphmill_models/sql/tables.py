@@ -42,9 +42,9 @@ def partial(name: str, *columns: str, where: str, unique: bool = False) -> Index
 
 
 # One row. Every write transaction locks it first, so serials commit in order.
-Table("clock", metadata, key(), *required(Int, "serial"), *required(Text, "fleet"))
+CLOCK = Table("clock", metadata, key(), *required(Int, "serial"), *required(Text, "fleet"))
 
-Table(
+TENANTS = Table(
     "tenants",
     metadata,
     key("name", Text),
@@ -52,7 +52,7 @@ Table(
     *required(Int, "max_waiting", "max_bytes", "waiting", "stored_bytes"),
 )
 
-Table(
+TOKENS = Table(
     "tokens",
     metadata,
     key("id", Text),
@@ -62,7 +62,7 @@ Table(
     Index("tokens_by_hash", "hash", unique=True),
 )
 
-Table(
+SESSIONS = Table(
     "sessions",
     metadata,
     key(),
@@ -84,7 +84,7 @@ Table(
     CheckConstraint("queued >= 0 AND running >= 0 AND unsaved >= 0", name="sessions_counts"),
 )
 
-Table(
+GRAPHS = Table(
     "graphs",
     metadata,
     key(),
@@ -94,7 +94,7 @@ Table(
     Index("graphs_by_name", "session", "name", unique=True),
 )
 
-Table(
+REVISIONS = Table(
     "revisions",
     metadata,
     key(),
@@ -109,14 +109,14 @@ Table(
     partial("revisions_retired", "id", where="retired AND NOT dropped"),
 )
 
-Table(
+DEFINITIONS = Table(
     "definitions",
     metadata,
     key("revision"),
     *required(LargeBinary, "body"),
 )
 
-Table(
+VARIABLES = Table(
     "variables",
     metadata,
     key(),
@@ -128,7 +128,7 @@ Table(
 )
 
 # The saved values of a session's variables. With a name it is a checkpoint.
-Table(
+MANIFESTS = Table(
     "manifests",
     metadata,
     key(),
@@ -140,7 +140,7 @@ Table(
     Index("manifests_by_name", "session", "name", unique=True),
 )
 
-Table(
+LOG = Table(
     "log",
     metadata,
     key(),
@@ -149,7 +149,7 @@ Table(
     Index("log_in_order", "session", "job", unique=True),
 )
 
-Table(
+EVENTS = Table(
     "events",
     metadata,
     key(),
@@ -160,11 +160,11 @@ Table(
     Index("events_by_step", "session", "kind", "name", "step"),
 )
 
-Table("streams", metadata, key("session"), key("name", Text))
+STREAMS = Table("streams", metadata, key("session"), key("name", Text))
 
 # A job's id is its position. A barrier starts only once all before it in its session have ended,
 # and nothing after it starts until it has.
-Table(
+JOBS = Table(
     "jobs",
     metadata,
     key(),
@@ -203,11 +203,11 @@ Table(
 )
 
 # Apart from `jobs`, so that a change of status rewrites no tensor.
-Table("inputs", metadata, key("job"), *required(LargeBinary, "body"))
-Table("outcomes", metadata, key("job"), *required(LargeBinary, "body"))
+INPUTS = Table("inputs", metadata, key("job"), *required(LargeBinary, "body"))
+OUTCOMES = Table("outcomes", metadata, key("job"), *required(LargeBinary, "body"))
 
 # A job's input that is the output of an earlier job, until that one has ended.
-Table(
+LINKS = Table(
     "links",
     metadata,
     key("job"),
@@ -217,7 +217,7 @@ Table(
     Index("links_by_need", "needs"),
 )
 
-Table(
+KEYS = Table(
     "keys",
     metadata,
     key("session"),
@@ -228,7 +228,7 @@ Table(
     Index("keys_by_job", "job"),
 )
 
-Table(
+GROUPS = Table(
     "job_groups",
     metadata,
     key(),
@@ -239,7 +239,7 @@ Table(
     Index("job_groups_by_name", "session", "name", unique=True),
 )
 
-Table(
+WORKERS = Table(
     "workers",
     metadata,
     key("id", Text),
@@ -250,7 +250,7 @@ Table(
     *optional(LargeBinary, "evicting"),
 )
 
-Table(
+RESIDENTS = Table(
     "residents",
     metadata,
     key("session"),
@@ -259,7 +259,7 @@ Table(
 )
 
 # A row is a lease.
-Table(
+TASKS = Table(
     "tasks",
     metadata,
     key(),
@@ -274,7 +274,7 @@ Table(
     partial("tasks_one_writer", "session", where="barrier", unique=True),
 )
 
-Table(
+BLOBS = Table(
     "blobs",
     metadata,
     key("location", Text),
@@ -287,7 +287,7 @@ Table(
     partial("blobs_due", "due", where="due IS NOT NULL"),
 )
 
-Table(
+REFS = Table(
     "refs",
     metadata,
     key("owner"),
@@ -296,7 +296,7 @@ Table(
     Index("refs_by_blob", "tenant", "digest"),
 )
 
-Table(
+BUILDS = Table(
     "builds",
     metadata,
     key(),

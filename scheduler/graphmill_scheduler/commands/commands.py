@@ -9,18 +9,24 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
+from sqlalchemy import update
 
 from graphmill_models import options
 from graphmill_models.api import variables as api
 from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import Conflict, Error, InvalidInput, JobFailed
 from graphmill_models.options import JobOptions
+from graphmill_models.sql.tables import (
+    JOBS,
+)
 from graphmill_models.tensors import Tensors, blob_sizes
 from graphmill_scheduler.commands import forks
+from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Ending, Job, Session
-from graphmill_scheduler.db.transactions import Transaction, pack, unpack
-from graphmill_scheduler.jobs import admissions, keys
-from graphmill_scheduler.jobs.admissions import Entry, Terms
+from graphmill_scheduler.db.statements import Statement, given, params
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import keys, results, transitions
+from graphmill_scheduler.jobs.transitions import JobTemplate, NewJob
 from graphmill_scheduler.sessions import checkpoints, manifests, sessions, variables
 from graphmill_scheduler.sessions.manifests import Manifest
 from graphmill_scheduler.tenants import blobs
@@ -51,6 +57,10 @@ Queued = (
 )
 _QUEUED: Any = Queued
 
+_NOTE_CARRIED_OUT = Statement(
+    update(JOBS).where(given(JOBS.c.id)).values(params("started_at", "version")).values(attempts=1)
+)
+
 
 class Unsaved(Exception):
     """The command needs a checkpoint first."""
@@ -70,23 +80,24 @@ def enqueue(tx: Transaction, session: Session, command: Queued, internal: bool =
     if isinstance(command, api.Assign):
         blobs.keep(tx, session.tenant, number, command.values.values())
     own = sessions.own_options(session)
-    given = JobOptions(priority=own.priority, keep_for=own.keep_for)
+    chosen = options.resolve(
+        JobOptions(priority=own.priority, keep_for=own.keep_for), options.DEFAULTS
+    )
     kind = str(command.__struct_config__.tag)
-    terms = Terms(kind, options.resolve(given, options.DEFAULTS), barrier=True, internal=internal)
-    admissions.admit(tx, session, terms, [Entry(number, pack(command))])
+    template = JobTemplate(kind, chosen, barrier=True, internal=internal)
+    transitions.admit(tx, session, template, [NewJob(number, pack(command))])
     return number
 
 
 def carry_out(tx: Transaction, session: Session, job: Job) -> Ending:
     """Raises `Unsaved`, having changed nothing, if it is too early."""
-    command = unpack(_QUEUED, tx.value("SELECT body FROM inputs WHERE job = ?", job.id))
+    command = unpack(_QUEUED, results.bodies(tx, [job.id])[job.id])
     seen = session.version
     try:
         outputs = _run(tx, session, job, command)
     except Error as error:
         return Ending(job, Outcome(job.id, "failed", error=error.failure()))
-    sql = "UPDATE jobs SET started_at = ?, attempts = 1, version = ? WHERE id = ?"
-    tx.run(sql, tx.now, seen, job.id)
+    tx.run(_NOTE_CARRIED_OUT, id=job.id, started_at=tx.now, version=seen)
     return Ending(job, Outcome(job.id, "succeeded", outputs))
 
 

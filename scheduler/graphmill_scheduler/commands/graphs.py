@@ -5,17 +5,18 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from graphmill_models import options
-from graphmill_models.api.protocol import Training
 from graphmill_models.api.sessions import AddGraph, CopyGraph, GraphInfo, Graphs
 from graphmill_models.api.variables import Assign
 from graphmill_models.errors import Conflict, InvalidGraph
 from graphmill_models.graph import graphs
+from graphmill_models.graph.optimizers import Training
 from graphmill_models.ids import check_name
 from graphmill_models.options import GraphOptions
 from graphmill_models.tensors import Tensor, Tensors
 from graphmill_scheduler.commands import commands
+from graphmill_scheduler.db.packing import pack
 from graphmill_scheduler.db.rows import Graph, Revision, Session, Variable
-from graphmill_scheduler.db.transactions import Transaction, pack
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.policy import definitions as policy
 from graphmill_scheduler.policy import sharing
 from graphmill_scheduler.policy.definitions import Definition, Upload
@@ -80,7 +81,7 @@ def describe(tx: Transaction, tenant: str, name: str, graph: str) -> GraphInfo:
 
 
 def listing(tx: Transaction, tenant: str, name: str) -> Graphs:
-    found = tx.select(Graph, "session = ? ORDER BY name", sessions.find(tx, tenant, name).id)
+    found = sessions.graphs_of(tx, sessions.find(tx, tenant, name))
     return Graphs([_info(tx, graph) for graph in found])
 
 
@@ -113,7 +114,7 @@ def _already_there(
 
 def _existing(tx: Transaction, session: Session) -> dict[str, sharing.Existing]:
     holders: dict[str, set[str]] = defaultdict(set)
-    for graph in tx.select(Graph, "session = ?", session.id):
+    for graph in sessions.graphs_of(tx, session):
         for name in definitions.of(tx, graph.revision).bindings.values():
             holders[name].add(graph.name)
     saved = manifests.current(tx, session).variables

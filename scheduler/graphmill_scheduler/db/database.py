@@ -1,45 +1,49 @@
-"""Opens SQLite or PostgreSQL, and runs transactions on it. All that differs between them."""
+"""Begins and commits transactions, and tells other schedulers of them."""
 
 import secrets
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
-import msgspec
 import sqlalchemy as sa
+from sqlalchemy import func
 
-from graphmill_models.errors import InvalidInput, Unavailable
+from graphmill_models.errors import Unavailable
 from graphmill_models.sql import schema
-from graphmill_scheduler.db.effects import Effects, Notice
+from graphmill_models.sql.tables import CLOCK
+from graphmill_scheduler.db.engines import driver_of, open_engine
+from graphmill_scheduler.db.statements import Statement, param
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.pipeline import dispatch
-from graphmill_scheduler.pipeline.dispatch import Attempt, Operation
 
 T = TypeVar("T")
 
-_SQLITE_SETUP = (
-    "PRAGMA busy_timeout = 10000",
-    "PRAGMA journal_mode = WAL",
-    "PRAGMA synchronous = FULL",
-    "PRAGMA secure_delete = FAST",
-    "PRAGMA cache_size = -8192",
-    "PRAGMA temp_store = MEMORY",
-    "PRAGMA journal_size_limit = 134217728",
-)
-_POSTGRES_SETUP = (
-    # A scheduler that froze in a transaction must not keep the others from the clock's lock.
-    "SET idle_in_transaction_session_timeout = '5s'",
-    # A queue's tables swing between empty and huge faster than their statistics follow.
-    "SET enable_seqscan = off",
-    "SET enable_bitmapscan = off",
-    "SET jit = off",
-)
-_POSTGRES_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 15000, "keepalives_idle": 5}
-_POSTGRES_NOW = "extract(epoch FROM clock_timestamp())::float8"
+_CHANNEL = "graphmill"
 _MIGRATION_LOCK = 0x67726170
+
+_FLEET = Statement(sa.select(CLOCK.c.fleet))
+_NOTIFY = Statement(sa.select(func.pg_notify(_CHANNEL, param("payload"))))
+
+_postgres_clock = sa.select(
+    CLOCK.c.serial, sa.cast(sa.extract("epoch", func.clock_timestamp()), sa.Double)
+)
+_SQLITE_CLOCK = Statement(sa.select(CLOCK.c.serial, param("now")))
+_POSTGRES_CLOCK = Statement(_postgres_clock)
+_POSTGRES_CLOCK_LOCKED = Statement(_postgres_clock.with_for_update())
+
+# Either way of beginning to write keeps out every other writer until the commit.
+_BEGIN = {
+    ("sqlite", "read"): ("BEGIN", _SQLITE_CLOCK),
+    ("sqlite", "write"): ("BEGIN IMMEDIATE", _SQLITE_CLOCK),
+    ("postgresql", "read"): ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", _POSTGRES_CLOCK),
+    ("postgresql", "write"): ("BEGIN", _POSTGRES_CLOCK_LOCKED),
+}
+
+
+class RolledBack(Exception):
+    """A step raised in a transaction without savepoints, so all of its steps were undone."""
 
 
 class Database:
@@ -47,117 +51,86 @@ class Database:
         self._engine = open_engine(url)
         # SQLite drops a connection's cache when another has written, so one does all the writing.
         self._writing_engine = open_engine(url)
-        self.sqlite = self._engine.name == "sqlite"
-        driver = self._engine.dialect.loaded_dbapi
-        self._outages = (driver.OperationalError, driver.InterfaceError, driver.InternalError)
+        self._driver = driver_of(self._engine)
+        self.sqlite = self._driver.sqlite
         self._name = secrets.token_hex(8)
         self._memo: OrderedDict[int, Any] = OrderedDict()
         with self._reachable():
             self._migrate()
-        self.fleet: str = self.read(lambda tx: tx.value("SELECT fleet FROM clock"))
+        self.fleet: str = self.read(lambda tx: tx.value(_FLEET))
         """A random name for this database, the same for every scheduler on it."""
 
-    def apply(self, operations: Sequence[Operation]) -> tuple[list[Any], Effects]:
-        """Commits the operations, and the leases that they make possible, as one transaction.
-
-        An operation that raises changes nothing, and its exception takes its result's place.
-        Savepoints are dear, so they are used only in a second try, after one has raised.
-        """
+    @contextmanager
+    def writing(self, savepoints: bool) -> Iterator[Transaction]:
+        """Commits as the block ends. One runs at a time, across all schedulers."""
         try:
-            return self._commit(operations, lambda tx, operation: operation(tx))
-        except Unavailable:
-            raise
-        except Exception:
-            return self._commit(operations, self._attempt_apart)
+            with self._transaction(self._writing_engine, "write", savepoints) as tx:
+                yield tx
+                tx.finish()
+        except Exception as error:
+            if savepoints or isinstance(error, Unavailable):
+                raise
+            raise RolledBack from error
 
-    def read(self, operation: Callable[[Transaction], T]) -> T:
-        """Runs an operation that changes nothing, on a snapshot. Any thread may."""
-        with self._transaction(writing=False) as tx:
-            return operation(tx)
+    def read(self, query: Callable[[Transaction], T]) -> T:
+        """Runs a function that changes nothing, on a snapshot. Any thread may."""
+        with self._transaction(self._engine, "read") as tx:
+            return query(tx)
 
-    def listen(self, hear: Callable[[Notice], None], stop: threading.Event) -> None:
-        """Tells `hear` of other schedulers' commits, until stopped or `Unavailable`."""
+    def notify(self, tx: Transaction, message: str) -> None:
+        """Other schedulers hear the message if the transaction commits. SQLite has no others."""
+        if not self.sqlite:
+            tx.run(_NOTIFY, payload=f"{self._name} {message}")
+
+    def listen(self, hear: Callable[[str], None], stop: threading.Event) -> None:
+        """Passes on other schedulers' messages, until stopped or `Unavailable`."""
         if self.sqlite:
             stop.wait()
             return
-        with self._reachable(), self._connection() as pooled:
+        with self._reachable(), self._connection(self._engine) as pooled:
             connection: Any = pooled.driver_connection
             pooled.detach()
-            connection.execute("LISTEN graphmill")
+            connection.execute(f"LISTEN {_CHANNEL}")
             while not stop.is_set():
-                for message in connection.notifies(timeout=0.25):
-                    sender, _, notice = message.payload.partition(" ")
+                for notification in connection.notifies(timeout=0.25):
+                    sender, _, message = notification.payload.partition(" ")
                     if sender != self._name:
-                        hear(msgspec.json.decode(notice, type=Notice))
+                        hear(message)
 
     def close(self) -> None:
         self._engine.dispose()
         self._writing_engine.dispose()
 
-    def _commit(
-        self, operations: Sequence[Operation], attempt: Attempt
-    ) -> tuple[list[Any], Effects]:
-        with self._transaction(writing=True) as tx:
-            results = [attempt(tx, operation) for operation in operations]
-            dispatch.dispatch(tx, attempt)
-            tx.flush()
-            if tx.serial != tx.committed:
-                tx.run("UPDATE clock SET serial = ?", tx.serial)
-            if not self.sqlite:
-                self._notify(tx)
-        return results, tx.effects
-
-    def _attempt_apart(self, tx: Transaction, operation: Operation) -> Any:
-        try:
-            with tx.savepoint():
-                return operation(tx)
-        except self._outages:
-            raise
-        except Exception as error:
-            return error
-
-    def _notify(self, tx: Transaction) -> None:
-        numbers = [ended.number for ended in tx.effects.ended]
-        span = (min(numbers), max(numbers)) if numbers else None
-        notice = Notice(span, bool(tx.effects.announced), tx.effects.forgot)
-        if notice != Notice():
-            payload = f"{self._name} {msgspec.json.encode(notice).decode()}"
-            tx.run("SELECT pg_notify('graphmill', ?)", payload)
-
     @contextmanager
-    def _transaction(self, *, writing: bool) -> Iterator[Transaction]:
-        with self._reachable(), self._connection(writing) as connection:
+    def _transaction(
+        self, engine: sa.Engine, mode: str, savepoints: bool = False
+    ) -> Iterator[Transaction]:
+        begin, clock = _BEGIN[engine.name, mode]
+        with self._reachable(), self._connection(engine) as connection:
             cursor = connection.cursor()
-            if self.sqlite:
-                cursor.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-                cursor.execute("SELECT serial, ? FROM clock", (time.time(),))
-            elif writing:
-                cursor.execute("BEGIN")
-                cursor.execute(f"SELECT serial, {_POSTGRES_NOW} FROM clock FOR UPDATE")
-            else:
-                cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-                cursor.execute(f"SELECT serial, {_POSTGRES_NOW} FROM clock")
+            cursor.execute(begin)
+            cursor.execute(clock.text(self._driver.dialect), {"now": time.time()})
             [(serial, now)] = cursor.fetchall()
-            yield Transaction(cursor, self.sqlite, now, serial, self._memo)
+            yield Transaction(self._driver, cursor, now, serial, self._memo, savepoints)
             cursor.execute("COMMIT")
 
     @contextmanager
-    def _connection(self, writing: bool = False) -> Iterator[Any]:
+    def _connection(self, engine: sa.Engine) -> Iterator[Any]:
         """The pool rolls back what is handed back uncommitted, which a lost connection cannot."""
-        engine = self._writing_engine if writing else self._engine
         with closing(engine.raw_connection()) as connection:
             try:
                 yield connection
-            except self._outages:
+            except self._driver.outages:
                 if not self.sqlite:
                     connection.invalidate()
                 raise
 
     @contextmanager
     def _reachable(self) -> Iterator[None]:
+        outages: tuple[type[Exception], ...] = (*self._driver.outages, sa.exc.OperationalError)
         try:
             yield
-        except (*self._outages, sa.exc.OperationalError) as error:
+        except outages as error:
             # After a restart of PostgreSQL no pooled connection works. SQLite's must be kept:
             # on a full disk they can still read, but could not be opened again.
             if not self.sqlite:
@@ -172,29 +145,6 @@ class Database:
             else:
                 connection.exec_driver_sql("BEGIN")
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '60s'")
-                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+                connection.execute(sa.select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             schema.migrate(connection)
             connection.exec_driver_sql("COMMIT")
-
-
-def open_engine(text: str) -> sa.Engine:
-    scheme = text.partition("://")[0]
-    if scheme not in ("sqlite", "postgres", "postgresql", "postgresql+psycopg"):
-        raise InvalidInput("a database URL starts with sqlite:/// or postgresql://")
-    url = sa.make_url(text)
-    setup: tuple[str, ...] = _SQLITE_SETUP
-    arguments: dict[str, Any] = {"isolation_level": None, "cached_statements": 512}
-    if scheme != "sqlite":
-        url = url.set(drivername="postgresql+psycopg")
-        setup, arguments = _POSTGRES_SETUP, {**_POSTGRES_TIMEOUTS, **url.query, "autocommit": True}
-    try:
-        engine = sa.create_engine(url, connect_args=arguments, pool_size=16, pool_use_lifo=True)
-    except ModuleNotFoundError:
-        raise InvalidInput("PostgreSQL needs Graphmill's extra `postgres`") from None
-
-    @sa.event.listens_for(engine, "connect")
-    def set_up(connection: Any, _record: Any) -> None:
-        for statement in setup:
-            connection.execute(statement)
-
-    return engine

@@ -52,12 +52,3 @@ class Effects:
         self.announced |= later.announced
         self.garbage += later.garbage
         self.forgot |= later.forgot
-
-
-class Notice(Struct, omit_defaults=True):
-    """What another scheduler's commit did, in brief enough a form for a notification."""
-
-    ended: tuple[int, int] | None = None
-    """The lowest and highest numbers of the jobs that ended."""
-    announced: bool = False
-    forgot: bool = False

@@ -1,15 +1,16 @@
 """What a checkup needs to know of the database."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from msgspec import Struct
 
-from graphmill_models.api.fleet import WorkerState
-from graphmill_models.api.protocol import Registration
 from graphmill_models.errors import Unavailable
 from graphmill_models.sql import schema
-from graphmill_scheduler.db.database import open_engine
-from graphmill_scheduler.db.rows import Worker
-from graphmill_scheduler.db.transactions import Transaction, unpack
+from graphmill_models.sql.tables import BLOBS, CLOCK
+from graphmill_scheduler.db.engines import open_engine
+
+_FLEET_WITH_BLOBS = sa.select(CLOCK.c.fleet).where(sa.select(BLOBS.c.location).exists())
 
 
 class Facts(Struct):
@@ -28,13 +29,10 @@ def inspect(url: str) -> Facts:
         with engine.connect() as connection:
             facts, value = Facts(schema.current(connection)), connection.scalar
             if facts.revision:
-                sql = "SELECT fleet FROM clock WHERE EXISTS (SELECT 1 FROM blobs)"
-                facts.fleet_with_blobs = value(sa.text(sql))
+                facts.fleet_with_blobs = value(_FLEET_WITH_BLOBS)
             if engine.name != "sqlite":
-                facts.read_only = value(sa.text("SHOW transaction_read_only")) == "on"
-                switches = [
-                    value(sa.text(f"SHOW {name}")) for name in ("fsync", "synchronous_commit")
-                ]
+                facts.read_only = value(_setting("transaction_read_only")) == "on"
+                switches = [value(_setting(name)) for name in ("fsync", "synchronous_commit")]
                 facts.synced = "off" not in switches
             return facts
     except sa.exc.DBAPIError as error:
@@ -43,7 +41,5 @@ def inspect(url: str) -> Facts:
         engine.dispose()
 
 
-def registrations(tx: Transaction) -> list[tuple[WorkerState, Registration]]:
-    return [
-        (row.state, unpack(Registration, row.registration)) for row in tx.select(Worker, "true")
-    ]
+def _setting(name: str) -> sa.Select[Any]:
+    return sa.select(sa.func.current_setting(name))

@@ -1,8 +1,9 @@
-"""The rows that transitions load and change."""
+"""The rows that a transaction loads and changes."""
 
 from typing import ClassVar, Literal
 
 from msgspec import Struct
+from sqlalchemy import Table
 
 from graphmill_models import limits
 from graphmill_models.api.fleet import WorkerState
@@ -10,12 +11,19 @@ from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import Failure
 from graphmill_models.graph.graphs import Variable as Declaration
 from graphmill_models.options import Layout
+from graphmill_models.sql import tables
 from graphmill_models.tensors import TensorSpec
-from graphmill_scheduler.db.transactions import Row, unpack
+from graphmill_scheduler.db.packing import unpack
+
+
+class Row(Struct, eq=False):
+    """A whole row of `table`, whose first field is its key."""
+
+    table: ClassVar[Table]
 
 
 class Tenant(Row):
-    table: ClassVar[str] = "tenants"
+    table: ClassVar[Table] = tables.TENANTS
 
     name: str
     weight: float = 1.0
@@ -29,7 +37,7 @@ class Tenant(Row):
 
 
 class Session(Row):
-    table: ClassVar[str] = "sessions"
+    table: ClassVar[Table] = tables.SESSIONS
 
     id: int
     tenant: str
@@ -71,7 +79,7 @@ class Session(Row):
 
 
 class Graph(Row):
-    table: ClassVar[str] = "graphs"
+    table: ClassVar[Table] = tables.GRAPHS
 
     id: int
     session: int
@@ -90,7 +98,7 @@ class Graph(Row):
 
 
 class Revision(Row):
-    table: ClassVar[str] = "revisions"
+    table: ClassVar[Table] = tables.REVISIONS
 
     id: int
     session: int
@@ -112,7 +120,7 @@ class Revision(Row):
 
 
 class Variable(Row):
-    table: ClassVar[str] = "variables"
+    table: ClassVar[Table] = tables.VARIABLES
 
     id: int
     session: int
@@ -138,7 +146,7 @@ class Variable(Row):
 
 
 class Group(Row):
-    table: ClassVar[str] = "job_groups"
+    table: ClassVar[Table] = tables.GROUPS
 
     id: int
     session: int
@@ -153,7 +161,7 @@ class Group(Row):
 
 
 class Worker(Row):
-    table: ClassVar[str] = "workers"
+    table: ClassVar[Table] = tables.WORKERS
 
     id: str
     device: str
@@ -173,7 +181,7 @@ class Worker(Row):
 
 
 class Task(Row):
-    table: ClassVar[str] = "tasks"
+    table: ClassVar[Table] = tables.TASKS
 
     id: int
     worker: str
@@ -194,7 +202,7 @@ class Task(Row):
 
 
 class Job(Struct, gc=False):
-    """What a transition needs to know of a job. There are many, so they change in bulk."""
+    """A copy of part of a job's row. There are many, so `jobs.transitions` changes them in bulk."""
 
     id: int
     session: int

@@ -1,79 +1,44 @@
-"""A transaction: plain SQL, serials, and rows that write themselves back when changed.
+"""A transaction: statements, serials, and rows that write themselves back.
 
-Statements go straight to the driver, because building each with SQLAlchemy would take longer
-than running it. `?` is a parameter, and `IN (?*)` takes a list.
+Hundreds of requests can share a commit, and most change the same few rows, such as their session's.
+So a `Row` is loaded once, changed in memory, and written later. There is one rule for when:
+
+    Before a statement runs, the changed rows of every table that it names are written.
+
+A statement therefore sees all that the transaction has done, and no caller ever flushes.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
-from typing import Any, ClassVar, TypeVar, cast
+from functools import cache
+from typing import Any, TypeVar, cast
 
 import msgspec
+import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from graphmill_models.errors import InvalidInput
+from graphmill_models.sql.tables import CLOCK
 from graphmill_scheduler.db.effects import Effects
+from graphmill_scheduler.db.engines import Driver
+from graphmill_scheduler.db.rows import Row
+from graphmill_scheduler.db.statements import Query, Statement, given, param, params
 
-pack = msgspec.msgpack.encode
 T = TypeVar("T")
-
-_TOO_LONG_TO_INDEX = "54000"
-
-
-@cache
-def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
-    return msgspec.msgpack.Decoder(kind)
-
-
-def unpack(kind: type[T], data: bytes) -> T:
-    return cast(T, _decoder(cast(Any, kind)).decode(data))
-
-
-def storable(words: str) -> str:
-    """Text from a worker, for a column. PostgreSQL's cannot hold a NUL."""
-    return words.replace("\0", " ")
-
-
-class Row(Struct, eq=False):
-    """A whole row of `table`, whose first field is its key."""
-
-    table: ClassVar[str]
-
-
 RowT = TypeVar("RowT", bound=Row)
 StructT = TypeVar("StructT", bound=Struct)
 
+_TOO_LONG_TO_INDEX = "54000"
 
-@cache
-def _select(kind: Any, table: str) -> str:
-    return f"SELECT {', '.join(kind.__struct_fields__)} FROM {table} WHERE "
-
-
-@cache
-def _insert(table: str, columns: tuple[str, ...]) -> str:
-    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-
-
-@cache
-def _insert_series(table: str, columns: tuple[str, ...], rising: int) -> str:
-    values = ["? + n"] * rising + ["?"] * (len(columns) - rising)
-    return (
-        "WITH RECURSIVE series (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM series WHERE n + 1 < ?)"
-        f" INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(values)} FROM series"
-    )
-
-
-@lru_cache(maxsize=1024)
-def _translate(sql: str, sqlite: bool) -> str:
-    if sqlite:
-        return sql.replace("IN (?*)", "IN (SELECT value FROM json_each(?))")
-    return sql.replace("IN (?*)", "= ANY(?)").replace("?", "%s")
+_SET_CLOCK = Statement(sa.update(CLOCK).values(params("serial")))
 
 
 class Transaction:
-    def __init__(self, cursor: Any, sqlite: bool, now: float, serial: int, memo: Any) -> None:
+    def __init__(
+        self, driver: Driver, cursor: Any, now: float, serial: int, memo: Any, savepoints: bool
+    ) -> None:
         self.now = now
         """By the database's clock."""
         self.serial = serial
@@ -83,12 +48,12 @@ class Transaction:
         self.memo = memo
         """What `definitions` has already read; it outlives the transaction."""
         self.effects = Effects()
-        self.stirred: set[int] = set()
-        """Sessions whose next step may have changed."""
-        self._cursor = cursor
-        self._sqlite = sqlite
-        self._rows: dict[tuple[type[Row], Any], tuple[Row, tuple[Any, ...]]] = {}
-        self._lookups: dict[tuple[Any, ...], Row] = {}
+        self.changed_sessions: set[int] = set()
+        """Those whose next step may have changed."""
+        self._driver, self._cursor, self._savepoints = driver, cursor, savepoints
+        self._rows: dict[str, dict[Any, tuple[Row, tuple[Any, ...]]]] = defaultdict(dict)
+        """By table and key: each row in memory, and the values that the database has for it."""
+        self._named: dict[tuple[type[Row], Any, str], Any] = {}
         self._shared: dict[Hashable, Any] = {}
 
     def serials(self, count: int) -> range:
@@ -107,42 +72,64 @@ class Transaction:
         found: T = self._shared[key]
         return found
 
-    def run(self, sql: str, *params: Any) -> Any:
-        if self._sqlite and "?*" in sql:
-            params = tuple(
-                msgspec.json.encode(p).decode() if isinstance(p, list) else p for p in params
-            )
-        try:
-            return self._cursor.execute(_translate(sql, self._sqlite), params)
-        except Exception as error:
-            # The driver files this with outages, which fail every request in the commit.
-            if getattr(error, "sqlstate", None) == _TOO_LONG_TO_INDEX:
-                raise InvalidInput("a name is over the database's limit of 2 kB") from None
-            raise
+    # Statements
 
-    def run_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        self._cursor.executemany(_translate(sql, self._sqlite), rows)
+    def run(self, statement: Statement, /, **values: Any) -> int:
+        """Gives the number of rows that it changed."""
+        count: int = self._flush_and_execute(statement, values).rowcount
+        return count
 
-    def tuples(self, sql: str, *params: Any) -> list[Any]:
-        rows: list[Any] = self.run(sql, *params).fetchall()
+    def run_many(self, statement: Statement, rows: Sequence[dict[str, Any]]) -> int:
+        if not rows:
+            return 0
+        self._flush(statement.tables)
+        self._cursor.executemany(statement.text(self._driver.dialect), rows)
+        count: int = self._cursor.rowcount
+        return count
+
+    def tuples(self, statement: Statement, /, **values: Any) -> list[Any]:
+        rows: list[Any] = self._flush_and_execute(statement, values).fetchall()
         return rows
 
-    def column(self, sql: str, *params: Any) -> list[Any]:
-        return [row[0] for row in self.tuples(sql, *params)]
+    def column(self, statement: Statement, /, **values: Any) -> list[Any]:
+        return [row[0] for row in self._flush_and_execute(statement, values).fetchall()]
 
-    def value(self, sql: str, *params: Any) -> Any:
-        rows = self.tuples(sql, *params)
+    def value(self, statement: Statement, /, **values: Any) -> Any:
+        rows = self._flush_and_execute(statement, values).fetchall()
         return rows[0][0] if rows else None
 
-    def records(self, kind: type[StructT], table: str, where: str, *params: Any) -> list[StructT]:
-        """Copies of the columns that `kind` names. Changing one changes nothing."""
-        return [kind(*row) for row in self.tuples(_select(kind, table) + where, *params)]
+    def select(self, query: Query[StructT], /, **values: Any) -> list[StructT]:
+        """Changes to a `Row` are written back. Any other struct is only a copy."""
+        kind, rows = query.kind, self._flush_and_execute(query, values).fetchall()
+        if issubclass(kind, Row):
+            return [cast(StructT, self._hold(kind, row)) for row in rows]
+        return [kind(*row) for row in rows]
+
+    def put(self, table: sa.Table, /, **columns: Any) -> None:
+        """Inserts into a table that has no `Row`."""
+        self._execute(_insert(table, tuple(columns)), columns)
+
+    def put_many(self, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
+        if rows:
+            self.run_many(_insert(table, tuple(rows[0])), rows)
+
+    def put_series(
+        self, table: sa.Table, count: int, rising: dict[str, int | None], same: dict[str, Any]
+    ) -> None:
+        """Inserts rows that are alike, but for some columns that go up by one from row to row."""
+        if count == 1:
+            self.put(table, **rising, **same)
+        else:
+            statement = _insert_series(table, tuple(rising), tuple(same))
+            self._execute(statement, {"count": count, **rising, **same})
+
+    # Rows. A key never changes, so what goes by key has nothing to flush.
 
     def get(self, kind: type[RowT], key: Any) -> RowT | None:
-        if held := self._rows.get((kind, key)):
+        if held := self._rows[kind.table.name].get(key):
             return cast(RowT, held[0])
-        found = self._load(kind, f"{kind.__struct_fields__[0]} = ?", key)
-        return found[0] if found else None
+        found = self._execute(_select_row(kind), {"key": key}).fetchall()
+        return self._hold(kind, found[0]) if found else None
 
     def need(self, kind: type[RowT], key: Any) -> RowT:
         """A row that another row refers to."""
@@ -152,82 +139,131 @@ class Transaction:
 
     def named(self, kind: type[RowT], scope: str, owner: Any, name: str) -> RowT | None:
         """The row with that name among those whose column `scope` is `owner`."""
-        if (row := self._lookups.get((kind, owner, name))) is None:
-            for row in self._load(kind, f"{scope} = ? AND name = ?", owner, name):
-                self._lookups[kind, owner, name] = row
+        row = self._named.get((kind, owner, name))
+        if row is None or row.name != name:
+            found = self.select(_select_named(kind, scope), **{scope: owner, "name": name})
+            row = self._named[kind, owner, name] = found[0] if found else None
         return cast("RowT | None", row)
 
-    def select(self, kind: type[RowT], where: str, *params: Any) -> list[RowT]:
-        self.flush()
-        return self._load(kind, where, *params)
-
-    def put(self, table: str, /, **columns: Any) -> None:
-        """Inserts into a table whose rows are never held."""
-        self.run(_insert(table, tuple(columns)), *columns.values())
-
-    def put_series(
-        self, table: str, count: int, rising: dict[str, int | None], same: dict[str, Any]
-    ) -> None:
-        """Inserts rows that are alike, but for some columns that go up by one from row to row."""
-        columns, values = (*rising, *same), (*rising.values(), *same.values())
-        if count == 1:
-            self.run(_insert(table, columns), *values)
-        else:
-            self.run(_insert_series(table, columns, len(rising)), count, *values)
-
-    def put_many(self, table: str, columns: tuple[str, ...], rows: Iterable[Sequence[Any]]) -> None:
-        self.run_many(_insert(table, columns), rows)
-
     def insert(self, row: RowT) -> RowT:
-        values = astuple(row)
-        self.run(_insert(row.table, row.__struct_fields__), *values)
-        self._rows[type(row), values[0]] = (row, values)
+        fields, values = row.__struct_fields__, astuple(row)
+        self._execute(_insert(row.table, fields), dict(zip(fields, values, strict=True)))
+        self._rows[row.table.name][values[0]] = (row, values)
         return row
 
     def delete(self, row: Row) -> None:
         key = astuple(row)[0]
-        self.run(f"DELETE FROM {row.table} WHERE {row.__struct_fields__[0]} = ?", key)
-        self._rows.pop((type(row), key), None)
-        self._lookups.clear()
+        self._execute(_delete_row(type(row)), {"key": key})
+        self._rows[row.table.name].pop(key, None)
+        self._named.clear()
 
-    def flush(self) -> None:
-        """Writes the changed columns of every changed row."""
-        for identity, (row, stored) in self._rows.items():
-            if (values := astuple(row)) != stored:
-                fields = row.__struct_fields__
-                changed = [i for i, value in enumerate(values) if value != stored[i]]
-                settings = ", ".join(f"{fields[i]} = ?" for i in changed)
-                sql = f"UPDATE {row.table} SET {settings} WHERE {fields[0]} = ?"
-                self.run(sql, *(values[i] for i in changed), values[0])
-                self._rows[identity] = (row, values)
+    # Steps of a commit
 
-    def renamed(self) -> None:
-        """Must follow a change of a row's name."""
-        self.flush()
-        self._lookups.clear()
+    def attempt(self, step: Callable[..., T], *args: Any) -> T | Exception:
+        """With savepoints, a step that raises is undone, and its exception is its result."""
+        if not self._savepoints:
+            return step(self, *args)
+        try:
+            with self._savepoint():
+                return step(self, *args)
+        except self._driver.outages:
+            raise
+        except Exception as error:
+            return error
+
+    def finish(self) -> None:
+        """Writes all that is still only in memory."""
+        self._flush(list(self._rows))
+        if self.serial != self.committed:
+            self.run(_SET_CLOCK, serial=self.serial)
 
     @contextmanager
-    def savepoint(self) -> Iterator[None]:
-        """Undoes all that the block did, if it raises."""
-        effects, stirred = self.effects, set(self.stirred)
-        self.flush()
-        self.run("SAVEPOINT operation")
+    def _savepoint(self) -> Iterator[None]:
+        effects, changed_sessions = self.effects, set(self.changed_sessions)
+        self._flush(list(self._rows))
+        self._cursor.execute("SAVEPOINT step")
         self.effects = Effects()
         try:
             yield
-            self.flush()
+            self._flush(list(self._rows))
             effects.absorb(self.effects)
         except Exception:
-            self.run("ROLLBACK TO operation")
-            self.stirred = stirred
+            self._cursor.execute("ROLLBACK TO step")
+            self.changed_sessions = changed_sessions
             self._rows.clear()
-            self._lookups.clear()
+            self._named.clear()
             raise
         finally:
             self.effects = effects
-            self.run("RELEASE operation")
+            self._cursor.execute("RELEASE step")
 
-    def _load(self, kind: type[RowT], where: str, *params: Any) -> list[RowT]:
-        rows = self.tuples(_select(kind, kind.table) + where, *params)
-        held = (self._rows.setdefault((kind, row[0]), (kind(*row), row)) for row in rows)
-        return [cast(RowT, row) for row, _ in held]
+    def _hold(self, kind: type[RowT], values: tuple[Any, ...]) -> RowT:
+        rows = self._rows[kind.table.name]
+        if (held := rows.get(values[0])) is None:
+            held = rows[values[0]] = (kind(*values), values)
+        return cast(RowT, held[0])
+
+    def _flush(self, tables: Sequence[str]) -> None:
+        for table in tables:
+            rows = self._rows[table]
+            for key, (row, stored) in rows.items():
+                if (values := astuple(row)) != stored:
+                    columns = zip(row.__struct_fields__, values, stored, strict=True)
+                    changed = {name: new for name, new, old in columns if new != old}
+                    self._execute(_update_row(type(row), tuple(changed)), {"key": key, **changed})
+                    rows[key] = (row, values)
+
+    def _flush_and_execute(self, statement: Statement, values: dict[str, Any]) -> Any:
+        self._flush(statement.tables)
+        return self._execute(statement, values)
+
+    def _execute(self, statement: Statement, values: dict[str, Any]) -> Any:
+        if self._driver.sqlite:
+            for name in statement.lists:
+                values[name] = msgspec.json.encode(values[name]).decode()
+        try:
+            return self._cursor.execute(statement.text(self._driver.dialect), values)
+        except Exception as error:
+            # The driver files this with outages, which fail every request in the commit.
+            if getattr(error, "sqlstate", None) == _TOO_LONG_TO_INDEX:
+                raise InvalidInput("a name is over the database's limit of 2 kB") from None
+            raise
+
+
+def _has_key(kind: type[Row]) -> sa.ColumnElement[bool]:
+    return kind.table.c[kind.__struct_fields__[0]] == param("key")
+
+
+@cache
+def _select_row(kind: type[RowT]) -> Query[RowT]:
+    return Query(kind, sa.select(kind.table).where(_has_key(kind)))
+
+
+@cache
+def _select_named(kind: type[RowT], scope: str) -> Query[RowT]:
+    table = kind.table
+    return Query(kind, sa.select(table).where(given(table.c[scope], table.c.name)))
+
+
+@cache
+def _update_row(kind: type[Row], columns: tuple[str, ...]) -> Statement:
+    return Statement(sa.update(kind.table).where(_has_key(kind)).values(params(*columns)))
+
+
+@cache
+def _delete_row(kind: type[Row]) -> Statement:
+    return Statement(sa.delete(kind.table).where(_has_key(kind)))
+
+
+@cache
+def _insert(table: sa.Table, columns: tuple[str, ...]) -> Statement:
+    return Statement(sa.insert(table).values(params(*columns)).inline())
+
+
+@cache
+def _insert_series(table: sa.Table, rising: tuple[str, ...], same: tuple[str, ...]) -> Statement:
+    series = sa.select(sa.literal(0).label("n")).cte("series", recursive=True)
+    series = series.union_all(sa.select(series.c.n + 1).where(series.c.n + 1 < param("count")))
+    values = [param(name) + series.c.n for name in rising] + [param(name) for name in same]
+    rows = sa.select(*values).select_from(series)
+    return Statement(sa.insert(table).from_select([*rising, *same], rows))

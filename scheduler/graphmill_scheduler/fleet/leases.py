@@ -2,12 +2,19 @@
 
 from typing import Any, cast
 
+from sqlalchemy import update
+
 from graphmill_models import limits
+from graphmill_models.sql.tables import (
+    JOBS,
+)
 from graphmill_scheduler.db.effects import Lease
+from graphmill_scheduler.db.packing import pack
 from graphmill_scheduler.db.rows import Ending, Job, Session, Task, Tenant, Worker
-from graphmill_scheduler.db.transactions import Transaction, pack
+from graphmill_scheduler.db.statements import Statement, given
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import tasks
-from graphmill_scheduler.jobs import endings, results
+from graphmill_scheduler.jobs import endings, results, transitions
 from graphmill_scheduler.policy.batching import Waiting
 from graphmill_scheduler.sessions import checkpoints
 
@@ -15,6 +22,8 @@ MAX_DEATHS = 3
 
 CREDIT_SECONDS = 1.0
 """How much device time a tenant can have saved up by being idle."""
+
+_COUNT_DEATH = Statement(update(JOBS).where(given(JOBS.c.id)).values(deaths=JOBS.c.deaths + 1))
 
 
 def grant(
@@ -35,22 +44,11 @@ def grant(
         estimate=estimate,
         jobs=pack(numbers),
     )
-    sql = (
-        "UPDATE jobs SET status = 'running', task = ?, worker = ?, started_at = ?, version = ?, "
-        "attempts = attempts + 1 WHERE id IN (?*)"
-    )
-    tx.run(sql, task.id, worker, tx.now, session.version, numbers)
-    session.queued -= len(jobs)
-    session.running += len(jobs)
+    transitions.start(tx, task, numbers)
     session.served = task.id
     if task.barrier or session.unsaved:
         session.home = worker
-
-    tenant, seat = tx.need(Tenant, session.tenant), tx.need(Worker, worker)
-    tenant.waiting -= len(jobs)
-    tenant.used = max(tenant.used, seat.virtual_time - CREDIT_SECONDS)
-    seat.virtual_time = max(seat.virtual_time, tenant.used)
-    tenant.used += estimate / tenant.weight
+    _charge(tx, session, tx.need(Worker, worker), estimate)
     _send(tx, task, small=sum(job.size for job in jobs) <= limits.INLINE_BYTES)
 
 
@@ -77,7 +75,7 @@ def grant_checkpoint(tx: Transaction, session: Session, worker: str, alone: bool
 def close(tx: Transaction, task: Task, seconds: float) -> list[Job]:
     """Ends a lease, charges its tenant, and gives those of its jobs that are still running."""
     tx.delete(task)
-    tx.stirred.add(task.session)
+    tx.changed_sessions.add(task.session)
     tenant = tx.need(Tenant, tx.need(Session, task.session).tenant)
     tenant.used += (seconds - task.estimate) / tenant.weight
     tenant.device_seconds += seconds
@@ -100,7 +98,7 @@ def blame(tx: Transaction, task: Task, jobs: list[Job], death: str) -> None:
     """Makes suspects of a closed task's jobs. A death counts against one that ran alone."""
     if task.alone and jobs:
         [job] = jobs
-        tx.run("UPDATE jobs SET deaths = deaths + 1 WHERE id = ?", job.id)
+        tx.run(_COUNT_DEATH, id=job.id)
         if job.deaths + 1 >= MAX_DEATHS:
             reason = f"it was run alone {MAX_DEATHS} times, and its worker died each time: {death}"
             endings.end(tx, [Ending.failed(job, reason)])
@@ -110,20 +108,16 @@ def blame(tx: Transaction, task: Task, jobs: list[Job], death: str) -> None:
 
 def requeue(tx: Transaction, jobs: list[Job], *, suspect: bool) -> None:
     """Running jobs of one session go back to their places, unless they are no longer wanted."""
-    if wanted := [job.id for job in jobs if not job.cancelling]:
-        tx.run(
-            "UPDATE jobs SET status = 'queued', task = NULL, worker = NULL, started_at = NULL, "
-            "version = NULL, suspect = suspect OR ? WHERE id IN (?*)",
-            suspect,
-            wanted,
-        )
-        if suspect:  # It has started, so it has met its deadline.
-            tx.run("UPDATE jobs SET deadline_at = NULL WHERE id IN (?*)", wanted)
-        session = tx.need(Session, jobs[0].session)
-        session.running -= len(wanted)
-        session.queued += len(wanted)
-        tx.need(Tenant, session.tenant).waiting += len(wanted)
+    transitions.requeue(tx, [job for job in jobs if not job.cancelling], suspect=suspect)
     endings.end(tx, [Ending.cancelled(job) for job in jobs if job.cancelling])
+
+
+def _charge(tx: Transaction, session: Session, worker: Worker, estimate: float) -> None:
+    """In advance, so that running tasks count towards fair shares. `close` corrects it."""
+    tenant = tx.need(Tenant, session.tenant)
+    tenant.used = max(tenant.used, worker.virtual_time - CREDIT_SECONDS)
+    worker.virtual_time = max(worker.virtual_time, tenant.used)
+    tenant.used += estimate / tenant.weight
 
 
 def _send(tx: Transaction, task: Task, *, small: bool) -> None:

@@ -1,19 +1,35 @@
 """Committing what a worker says of a task."""
 
 from msgspec.structs import replace
+from sqlalchemy import select, update
 
 from graphmill_models.api.protocol import LoggedWrite, Outcome, Report
 from graphmill_models.errors import InvalidInput
+from graphmill_models.sql.tables import (
+    JOBS,
+)
 from graphmill_models.tensors import blob_sizes
+from graphmill_scheduler.db.packing import pack, storable, unpack
 from graphmill_scheduler.db.rows import Ending, Graph, Job, Revision, Session, Task, Worker
-from graphmill_scheduler.db.transactions import Transaction, pack, storable, unpack
+from graphmill_scheduler.db.statements import Statement, among, given, param, params
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases
 from graphmill_scheduler.jobs import endings, results
+from graphmill_scheduler.jobs.queues import UNENDED
 from graphmill_scheduler.sessions import checkpoints, definitions, events, variables
 from graphmill_scheduler.tenants import blobs
 
 _COST_MEMORY = 0.7
 """The weight of a graph's earlier timings against its latest."""
+
+_LAST_LEASES = Statement(select(*JOBS.c["task", "worker", "status"]).where(among(JOBS.c.id, "ids")))
+_NOTE_VERSION_SEEN = Statement(update(JOBS).where(given(JOBS.c.id)).values(params("version")))
+_MAKE_BARRIERS = Statement(
+    update(JOBS)
+    .where(given(JOBS.c.session, JOBS.c.revision), JOBS.c.kind == "run", UNENDED)
+    .where(JOBS.c.id > param("revision"))
+    .values(barrier=True)
+)
 
 
 def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
@@ -21,10 +37,10 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     task = tx.get(Task, number)
     if task is None or task.worker != worker:
         return _was_accepted(tx, worker, number, report)
-    session, seat = tx.need(Session, task.session), tx.need(Worker, worker)
+    session, holder = tx.need(Session, task.session), tx.need(Worker, worker)
     running = leases.close(tx, task, report.seconds + report.loading)
-    seat.misses = 0
-    if seat.state != "active":
+    holder.misses = 0
+    if holder.state != "active":
         tx.effects.nudged.add(worker)
     if report.replay_error:
         checkpoints.replay_failed(tx, session, report.replay_error)
@@ -53,8 +69,7 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
 def _was_accepted(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     """A job that succeeded keeps the number of the task in which it did."""
     claimed = [outcome.id for outcome in report.outcomes if outcome.status == "succeeded"]
-    sql = "SELECT task, worker, status FROM jobs WHERE id IN (?*)"
-    return (number, worker, "succeeded") in tx.tuples(sql, claimed)
+    return (number, worker, "succeeded") in tx.tuples(_LAST_LEASES, ids=claimed)
 
 
 def _sort(
@@ -118,23 +133,19 @@ def _classify(tx: Transaction, session: Session, revision: Revision, written: li
     revision.writes, revision.written = bool(written), pack(written)
     if written:
         variables.mark_written(tx, session, written)
-        sql = (
-            "UPDATE jobs SET barrier = true WHERE session = ? AND id > ? AND revision = ? "
-            "AND kind = 'run' AND ended_at IS NULL"
-        )
-        tx.run(sql, session.id, revision.id, revision.id)
+        tx.run(_MAKE_BARRIERS, session=session.id, revision=revision.id)
 
 
 def _commit_writes(tx: Transaction, session: Session, task: Task, ended: list[Ending]) -> None:
     revision, works = tx.need(Revision, task.revision), results.works(tx, task.numbers)
     seen = []
     for ending in ended:
-        seen.append((session.version, ending.job.id))
+        seen.append({"id": ending.job.id, "version": session.version})
         if ending.outcome.status == "succeeded":
             work = replace(works[ending.job.id], dump=None, profile=False, time_limit=None)
             checkpoints.append(
                 tx, session, LoggedWrite(revision.id, work, ending.outcome.fingerprint)
             )
-    tx.run_many("UPDATE jobs SET version = ? WHERE id = ?", seen)
+    tx.run_many(_NOTE_VERSION_SEEN, seen)
     if session.version != task.version and revision.written:
         variables.stamp(tx, session, unpack(list[str], revision.written))

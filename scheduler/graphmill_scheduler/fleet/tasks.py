@@ -1,11 +1,23 @@
 """What a worker is told about a task that it holds."""
 
+from sqlalchemy import select
+
 from graphmill_models.api import protocol
 from graphmill_models.api.protocol import Format, State, Work
 from graphmill_models.errors import NotFound
+from graphmill_models.sql.tables import INPUTS, JOBS
+from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.rows import Session, Task
-from graphmill_scheduler.db.transactions import Transaction, unpack
+from graphmill_scheduler.db.statements import Statement, among
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs.queues import UNENDED
 from graphmill_scheduler.sessions import checkpoints, manifests, variables
+
+_WORKS = Statement(
+    select(JOBS.c.id, JOBS.c.chained, INPUTS.c.body)
+    .join(INPUTS, INPUTS.c.job == JOBS.c.id)
+    .where(among(JOBS.c.id, "ids"), UNENDED)
+)
 
 
 def held(tx: Transaction, worker: str, number: int) -> Task:
@@ -22,8 +34,7 @@ def fetch(tx: Transaction, worker: str, number: int) -> protocol.Task:
 def message(tx: Transaction, task: Task) -> protocol.Task:
     session, numbers = tx.need(Session, task.session), task.numbers
     works = {}
-    sql = "SELECT id, chained, body FROM jobs JOIN inputs ON job = id WHERE id IN (?*)"
-    for number, chained, body in tx.tuples(f"{sql} AND ended_at IS NULL", numbers):
+    for number, chained, body in tx.tuples(_WORKS, ids=numbers):
         works[number] = work = unpack(Work, body)
         work.chained = bool(chained)
     return protocol.Task(

@@ -1,7 +1,9 @@
 """The life of a worker's incarnation: registration, heartbeats, drain and departure."""
 
+from sqlalchemy import delete, func, or_, select
+
 from graphmill_models.api import protocol
-from graphmill_models.api.fleet import ContextInfo, Evict, WorkerInfo, Workers
+from graphmill_models.api.fleet import Evict
 from graphmill_models.api.protocol import (
     Context,
     ContextKey,
@@ -11,11 +13,25 @@ from graphmill_models.api.protocol import (
     Registration,
 )
 from graphmill_models.errors import Conflict, NotFound
+from graphmill_models.sql.tables import JOBS, RESIDENTS, SESSIONS, TASKS, TENANTS, WORKERS
+from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Revision, Session, Task, Worker
-from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_scheduler.db.statements import Query, Statement, among, given, param
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases
 from graphmill_scheduler.jobs import chains
 from graphmill_scheduler.sessions import sessions
+
+_SILENT = Query(Worker, select(WORKERS).where(WORKERS.c.seen_at < param("since")))
+_TASKS = Query(Task, select(TASKS).where(given(TASKS.c.worker)))
+_AT_HOME = Query(Session, select(SESSIONS).where(given(SESSIONS.c.home)))
+_MOST_USED = Statement(select(func.coalesce(func.max(TENANTS.c.used), 0)))
+_UNWANTED_JOBS = Statement(
+    select(JOBS.c.id).where(
+        among(JOBS.c.id, "ids"), or_(JOBS.c.status == "cancelled", JOBS.c.cancelling)
+    )
+)
+_CLEAR_RESIDENTS = Statement(delete(RESIDENTS).where(given(RESIDENTS.c.worker)))
 
 
 def find(tx: Transaction, worker: str) -> Worker:
@@ -32,9 +48,8 @@ def register(tx: Transaction, worker: str, hello: Registration) -> None:
         )
     if tx.get(Worker, worker) is not None:
         return
-    tx.flush()
     # From zero, it would let a tenant that has used little keep all the others waiting.
-    virtual_time = tx.value("SELECT coalesce(max(used), 0) FROM tenants")
+    virtual_time = tx.value(_MOST_USED)
     row = Worker(
         worker,
         hello.device,
@@ -60,7 +75,7 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
         drain(tx, worker)
 
     held = []
-    for task in tx.select(Task, "worker = ?", worker):
+    for task in tx.select(_TASKS, worker=worker):
         if task.id not in beat.tasks and task.leased_at < missed_before:
             leases.revoke(tx, task, suspect=False)
             row.misses = 1
@@ -69,8 +84,8 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
     if row.state == "draining" and not held and not _at_home(tx, worker):
         row.state = "drained"
 
-    sql = "SELECT id FROM jobs WHERE id IN (?*) AND (status = 'cancelled' OR cancelling)"
-    cancel = tx.column(sql, [number for task in held for number in task.numbers]) if held else []
+    leased = [number for task in held for number in task.numbers]
+    cancel = tx.column(_UNWANTED_JOBS, ids=leased) if leased else []
     release = [context.key for context in beat.contexts if _is_spent(tx, context.key)]
     evict, row.evicting = unpack(list[int], row.evicting) if row.evicting else [], None
     return Orders(row.state, cancel, release, evict)
@@ -83,7 +98,7 @@ def farewell(tx: Transaction, worker: str, message: Farewell) -> None:
 
 
 def expire(tx: Transaction, lease_seconds: float) -> list[str]:
-    silent = tx.select(Worker, "seen_at < ?", tx.now - lease_seconds)
+    silent = tx.select(_SILENT, since=tx.now - lease_seconds)
     for row in silent:
         _remove(tx, row, suspect=True, death=None)
     return [row.id for row in silent]
@@ -92,7 +107,7 @@ def expire(tx: Transaction, lease_seconds: float) -> list[str]:
 def drain(tx: Transaction, worker: str) -> None:
     if (row := find(tx, worker)).state == "active":
         row.state = "draining"
-        tx.stirred.update(session.id for session in _at_home(tx, worker))
+        tx.changed_sessions.update(session.id for session in _at_home(tx, worker))
         tx.effects.nudged.add(worker)
 
 
@@ -110,36 +125,17 @@ def evict(tx: Transaction, worker: str, request: Evict) -> None:
     tx.effects.nudged.add(worker)
 
 
-def listing(tx: Transaction, tenant: str | None) -> Workers:
-    """With a tenant, shows nothing of what the workers do for others."""
-    busy = dict(
-        tx.tuples(
-            "SELECT worker, count(*) FROM tasks JOIN sessions ON sessions.id = tasks.session "
-            "WHERE tenant = coalesce(?, tenant) GROUP BY worker",
-            tenant,
-        )
-    )
-    rows = tx.select(Worker, "true ORDER BY started_at, id")
-    return Workers([_info(row, tenant, busy.get(row.id, 0)) for row in rows])
-
-
-def operators(tx: Transaction) -> set[str]:
-    """The custom operators that some live worker allows."""
-    hellos = tx.column("SELECT registration FROM workers")
-    return {name for hello in hellos for name in unpack(Registration, hello).operators}
-
-
 def _at_home(tx: Transaction, worker: str) -> list[Session]:
-    return tx.select(Session, "home = ?", worker)
+    return tx.select(_AT_HOME, home=worker)
 
 
 def _remove(tx: Transaction, row: Worker, *, suspect: bool, death: str | None) -> None:
-    for task in tx.select(Task, "worker = ?", row.id):
+    for task in tx.select(_TASKS, worker=row.id):
         leases.revoke(tx, task, suspect=suspect, death=death)
     for session in _at_home(tx, row.id):
         session.home = None
-        tx.stirred.add(session.id)
-    tx.run("DELETE FROM residents WHERE worker = ?", row.id)
+        tx.changed_sessions.add(session.id)
+    tx.run(_CLEAR_RESIDENTS, worker=row.id)
     tx.delete(row)
     tx.effects.departed.add(row.id)
 
@@ -147,9 +143,9 @@ def _remove(tx: Transaction, row: Worker, *, suspect: bool, death: str | None) -
 def _note_contexts(tx: Transaction, row: Worker, contexts: list[Context]) -> None:
     if (packed := pack(contexts)) != row.contexts:
         row.contexts = packed
-        tx.run("DELETE FROM residents WHERE worker = ?", row.id)
-        pairs = {(context.key.session, row.id) for context in contexts}
-        tx.put_many("residents", ("session", "worker"), pairs)
+        tx.run(_CLEAR_RESIDENTS, worker=row.id)
+        resident = {context.key.session for context in contexts}
+        tx.put_many(RESIDENTS, [{"session": session, "worker": row.id} for session in resident])
 
 
 def _is_spent(tx: Transaction, key: ContextKey) -> bool:
@@ -166,26 +162,3 @@ def _is_spent(tx: Transaction, key: ContextKey) -> bool:
         place = (tx, session.id, key.stream)
         return not sessions.has_stream(*place) and not chains.stream_is_busy(*place)
     return False
-
-
-def _info(row: Worker, tenant: str | None, tasks: int) -> WorkerInfo:
-    hello = unpack(Registration, row.registration)
-    return WorkerInfo(
-        id=row.id,
-        host=hello.host,
-        pid=hello.pid,
-        device=row.device,
-        arch=row.arch,
-        torch=hello.torch,
-        state=row.state,
-        memory_bytes=row.memory,
-        contexts=[
-            ContextInfo(context.tenant, context.session, context.graph, context.bytes)
-            for context in unpack(list[Context], row.contexts)
-            if tenant in (None, context.tenant)
-        ],
-        tasks=tasks,
-        counters={} if tenant else unpack(dict[str, int], row.counters),
-        started_at=row.started_at,
-        seen_at=row.seen_at,
-    )

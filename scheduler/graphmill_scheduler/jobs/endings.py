@@ -1,13 +1,11 @@
-"""The one way in which a job ends."""
+"""What follows from a job's end: its outcome is stored, and what waited for it moves on."""
 
-from collections import Counter
-from itertools import groupby
-from operator import itemgetter
-
+from graphmill_models.sql.tables import OUTCOMES
 from graphmill_scheduler.db.effects import Ended
-from graphmill_scheduler.db.rows import Ending, Group, Revision, Session, Tenant
-from graphmill_scheduler.db.transactions import Transaction, pack, storable
-from graphmill_scheduler.jobs import chains, results
+from graphmill_scheduler.db.packing import pack, storable
+from graphmill_scheduler.db.rows import Ending, Revision, Session
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import chains, results, transitions
 from graphmill_scheduler.sessions import sessions
 from graphmill_scheduler.tenants import blobs
 
@@ -15,78 +13,53 @@ from graphmill_scheduler.tenants import blobs
 def end(tx: Transaction, endings: list[Ending]) -> None:
     """Ends jobs that have not ended, and then those that cannot run without them."""
     while endings:
-        _record(tx, endings)
-        _count(tx, endings)
+        cursors = transitions.end(tx, endings)
+        owners = {number: tx.need(Session, number) for number in {e.job.session for e in endings}}
+        _store(tx, endings, cursors, owners)
+        _announce(tx, endings, owners)
+        _update_revisions(tx, endings)
         endings = chains.unblock(tx, endings)
 
 
-def _record(tx: Transaction, endings: list[Ending]) -> None:
-    now, cursors = tx.now, tx.serials(len(endings))
-    # Jobs mostly end as they came, so one statement covers a whole stretch of ids.
-    steps = [(e.outcome.status, c - e.job.id, c) for e, c in zip(endings, cursors, strict=True)]
-    stretches = [list(stretch) for _, stretch in groupby(steps, itemgetter(0, 1))]
-    tx.run_many(
-        "UPDATE jobs SET status = ?, cursor = id + ?, ended_at = ?, expires_at = ? + keep_for, "
-        "blocked = 0, behind = false WHERE id BETWEEN ? AND ?",
-        [
-            (status, shift, now, now, first - shift, first - shift + len(rest))
-            for (status, shift, first), *rest in stretches
-        ],
-    )
+def _store(
+    tx: Transaction, endings: list[Ending], cursors: range, owners: dict[int, Session]
+) -> None:
     # The key refuses a second outcome, whatever else goes wrong.
-    tx.put_many("outcomes", ("job", "body"), [(e.job.id, pack(e.outcome)) for e in endings])
+    tx.put_many(OUTCOMES, [{"job": e.job.id, "body": pack(e.outcome)} for e in endings])
     # Other jobs keep their inputs, so that they can be retried.
-    spent = [e.job.id for e in endings if e.outcome.status == "succeeded"]
-    tx.run("DELETE FROM inputs WHERE job IN (?*)", spent)
-    blobs.release(tx, spent)
-
-    owners = {number: tx.need(Session, number) for number in {e.job.session for e in endings}}
+    results.drop_inputs(tx, [e.job.id for e in endings if e.outcome.status == "succeeded"])
     for ending, cursor in zip(endings, cursors, strict=True):
-        job, outcome, session = ending.job, ending.outcome, owners[ending.job.session]
+        outcome = ending.outcome
         if outcome.dump or any(tensor.blob for tensor in outcome.outputs.values()):
             tensors = (*outcome.outputs.values(), *(outcome.dump or {}).values())
-            blobs.keep(tx, session.tenant, cursor, tensors)
+            blobs.keep(tx, owners[ending.job.session].tenant, cursor, tensors)
+
+
+def _announce(tx: Transaction, endings: list[Ending], owners: dict[int, Session]) -> None:
+    for ending in endings:
+        job, outcome, session = ending.job, ending.outcome, owners[ending.job.session]
         if not job.internal:
-            result = results.present(job.id, outcome, job.note)
             tx.effects.ended.append(
                 Ended(
                     session.tenant,
                     job.id,
-                    result,
+                    results.present(job.id, outcome, job.note),
                     session.name or "",
                     job.kind,
                     job.worker,
                     job.submitted_at,
                     job.started_at,
-                    now,
+                    tx.now,
                     outcome.timings,
                 )
             )
 
 
-def _count(tx: Transaction, endings: list[Ending]) -> None:
-    tally = Counter(
-        (e.job.session, e.job.revision, e.job.group_id, e.job.status, e.outcome.status)
-        for e in endings
-    )
-    for (session_id, revision_id, group_id, before, after), count in tally.items():
-        session = tx.need(Session, session_id)
-        tx.stirred.add(session_id)
-        if before == "queued":
-            session.queued -= count
-            tx.need(Tenant, session.tenant).waiting -= count
-        else:
-            session.running -= count
-        if revision_id:
-            revision = tx.need(Revision, revision_id)
-            revision.pending -= count
-            if revision.retired and not revision.pending:
-                sessions.nudge_residents(tx, session)
-        if group_id and (group := tx.get(Group, group_id)):
-            setattr(group, after, getattr(group, after) + count)
-    for ending in endings:
-        if ending.job.internal and ending.job.revision:
-            revision = tx.need(Revision, ending.job.revision)
-            revision.building = False
-            failure = ending.outcome.error
-            revision.failure = storable(failure.error) if failure else None
+def _update_revisions(tx: Transaction, endings: list[Ending]) -> None:
+    for first_build in (e for e in endings if e.job.internal and e.job.revision):
+        revision, failure = tx.need(Revision, first_build.job.revision), first_build.outcome.error
+        revision.building, revision.failure = False, storable(failure.error) if failure else None
+    for number in {e.job.revision for e in endings if e.job.revision}:
+        revision = tx.need(Revision, number)
+        if revision.retired and not revision.pending:
+            sessions.nudge_residents(tx, tx.need(Session, revision.session))

@@ -1,15 +1,26 @@
 """Named groups of jobs, filled in order, so that a client can leave and carry on later."""
 
+from sqlalchemy import and_, select
+
 from graphmill_models.api.jobs import GroupInfo, GroupResults, OpenGroup, ReadGroup, Result, Submit
 from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.ids import check_name
 from graphmill_models.jobs import Status
+from graphmill_models.sql.tables import JOBS
+from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Graph, Group, Session
-from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_scheduler.db.statements import Statement, given, param
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import results
 from graphmill_scheduler.sessions import sessions
 
-_PLACES = "FROM jobs WHERE group_id = ? AND place >= ? AND place < ? ORDER BY place"
+IN_PLACES = and_(
+    given(JOBS.c.group_id), JOBS.c.place >= param("start"), JOBS.c.place < param("stop")
+)
+
+_PLACES = Statement(
+    select(*JOBS.c["place", "id", "ended_at"]).where(IN_PLACES).order_by(JOBS.c.place)
+)
 
 
 def find(tx: Transaction, tenant: str, session: str, name: str) -> Group:
@@ -46,7 +57,8 @@ def claim(
             f"the group {group.name!r} {'ended with' if group.sealed else 'has'} "
             f"{group.submitted} jobs, so it cannot take places {request.start} to {end - 1}"
         )
-    known = tx.column(f"SELECT id {_PLACES}", group.id, request.start, end)
+    filled = tx.tuples(_PLACES, group_id=group.id, start=request.start, stop=end)
+    known = [number for _, number, _ in filled]
     if len(known) < min(end, group.submitted) - request.start:
         raise results.expiry(f"the group {group.name!r}").exception()
     group.submitted = max(group.submitted, end)
@@ -69,7 +81,7 @@ def describe(tx: Transaction, tenant: str, session: str, name: str) -> GroupInfo
 def read(tx: Transaction, tenant: str, session: str, name: str, request: ReadGroup) -> GroupResults:
     group = find(tx, tenant, session, name)
     places = range(request.start, min(request.start + request.limit, group.submitted))
-    rows = tx.tuples(f"SELECT place, id, ended_at {_PLACES}", group.id, places.start, places.stop)
+    rows = tx.tuples(_PLACES, group_id=group.id, start=places.start, stop=places.stop)
     stop = next((place for place, _, ended_at in rows if ended_at is None), places.stop)
     numbers = {place: number for place, number, _ in rows if place < stop}
     fetched = dict(zip(numbers, results.of(tx, list(numbers.values())), strict=False))

@@ -4,14 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from sqlalchemy import select
 
 from graphmill_models.errors import Conflict
 from graphmill_models.ids import job_id
+from graphmill_models.sql.tables import (
+    KEYS,
+)
 from graphmill_models.tensors import digest
+from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Session
-from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_scheduler.db.statements import Statement, given
+from graphmill_scheduler.db.transactions import Transaction
 
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
+
+_RECALL = Statement(select(*KEYS.c["content", "jobs"]).where(given(KEYS.c.session, KEYS.c.key)))
 
 
 class Key:
@@ -23,8 +31,7 @@ class Key:
         self.content = digest(_encode(content))
 
     def recall(self, tx: Transaction) -> list[int] | None:
-        sql = "SELECT content, jobs FROM keys WHERE session = ? AND key = ?"
-        for content, jobs in tx.tuples(sql, self._session, self.name):
+        for content, jobs in tx.tuples(_RECALL, session=self._session, key=self.name):
             if content != self.content:
                 raise Conflict(f"the key {self._key!r} was already used for a different job")
             return unpack(list[int], jobs)
@@ -32,7 +39,7 @@ class Key:
 
     def remember(self, tx: Transaction, numbers: list[int]) -> None:
         tx.put(
-            "keys",
+            KEYS,
             session=self._session,
             key=self.name,
             content=self.content,

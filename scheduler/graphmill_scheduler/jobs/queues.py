@@ -1,55 +1,74 @@
 """Reading the front of a session's queue. The number of queries never grows with its length."""
 
+from sqlalchemy import and_, func, select
+
+from graphmill_models.sql.tables import JOBS
 from graphmill_scheduler.db.rows import Session
+from graphmill_scheduler.db.statements import Query, Statement, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.policy.batching import Waiting
 
 NEVER = 2**62
-"""A position after every job's."""
+"""A position after every job's, and a priority above every job's."""
 
-_READY = "session = ? AND status = 'queued' AND blocked = 0"
+UNENDED = JOBS.c.ended_at.is_(None)
+READY = and_(JOBS.c.status == "queued", JOBS.c.blocked == 0)
+BLOCKED = JOBS.c.blocked > 0
 
 _LEVELS = 16
 """So many priorities get a query each. Past them, one pass over the index is cheaper."""
 
+_first = select(func.min(JOBS.c.id)).where(given(JOBS.c.session))
+_FIRST_BARRIER = Statement(_first.where(JOBS.c.barrier, UNENDED))
+_FIRST_BLOCKED = Statement(_first.where(BLOCKED))
+
+_top_priority = select(func.max(JOBS.c.priority)).where(
+    given(JOBS.c.session), READY, JOBS.c.priority < param("below")
+)
+_TOP_PRIORITY = Statement(_top_priority)
+_TOP_PRIORITY_BEFORE = Statement(_top_priority.where(JOBS.c.id < param("before")))
+
+_waiting = (
+    select(JOBS).where(given(JOBS.c.session), JOBS.c.id < param("before")).limit(param("limit"))
+)
+_AT_PRIORITY = Query(
+    Waiting, _waiting.where(READY, given(JOBS.c.priority)).order_by(JOBS.c.priority, JOBS.c.id)
+)
+_IN_ORDER = Query(Waiting, _waiting.where(UNENDED, JOBS.c.id >= param("first")).order_by(JOBS.c.id))
+
 
 def barrier(tx: Transaction, session: Session) -> int:
     """The position of the first barrier that has not ended."""
-    sql = "SELECT min(id) FROM jobs WHERE session = ? AND barrier AND ended_at IS NULL"
-    return tx.value(sql, session.id) or NEVER
+    return tx.value(_FIRST_BARRIER, session=session.id) or NEVER
 
 
-def urgency(tx: Transaction, session: Session, below: int = 2**62) -> int | None:
+def first_blocked(tx: Transaction, session: Session) -> int:
+    return tx.value(_FIRST_BLOCKED, session=session.id) or NEVER
+
+
+def urgency(tx: Transaction, session: Session, below: int = NEVER) -> int | None:
     """The highest priority in the queue. What stands before that job inherits it."""
-    sql = f"SELECT max(priority) FROM jobs WHERE {_READY} AND priority < ?"
-    found: int | None = tx.value(sql, session.id, below)
+    found: int | None = tx.value(_TOP_PRIORITY, session=session.id, below=below)
     return found
 
 
 def readers(tx: Transaction, session: Session, before: int, limit: int) -> list[Waiting]:
     """The jobs ahead of a barrier that could start now: most urgent first, then oldest."""
     found: list[Waiting] = []
+    ahead = {"session": session.id, "before": before}
     level, levels = urgency(tx, session), 1
     while level is not None:
-        where = f"{_READY} AND priority = ? AND id < ? ORDER BY priority, id LIMIT ?"
-        found += tx.records(Waiting, "jobs", where, session.id, level, before, limit - len(found))
+        found += tx.select(_AT_PRIORITY, **ahead, priority=level, limit=limit - len(found))
         if len(found) == limit or (found and levels >= _LEVELS):
             break
         if (levels := levels + 1) < _LEVELS:
             level = urgency(tx, session, level)
         else:
-            sql = f"SELECT max(priority) FROM jobs WHERE {_READY} AND priority < ? AND id < ?"
-            level = tx.value(sql, session.id, level, before)
+            level = tx.value(_TOP_PRIORITY_BEFORE, **ahead, below=level)
     return found
-
-
-def first_blocked(tx: Transaction, session: Session) -> int:
-    sql = "SELECT min(id) FROM jobs WHERE session = ? AND blocked > 0"
-    return tx.value(sql, session.id) or NEVER
 
 
 def in_order(tx: Transaction, session: Session, first: int, limit: int) -> list[Waiting]:
     """The queued jobs from a position on, up to the first that is blocked."""
-    stop = first_blocked(tx, session)
-    where = "session = ? AND id >= ? AND id < ? AND ended_at IS NULL ORDER BY id LIMIT ?"
-    return tx.records(Waiting, "jobs", where, session.id, first, stop, limit)
+    before = first_blocked(tx, session)
+    return tx.select(_IN_ORDER, session=session.id, first=first, before=before, limit=limit)

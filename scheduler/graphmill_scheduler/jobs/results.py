@@ -1,9 +1,17 @@
-"""Finding jobs, and reading how they ended."""
+"""Finding jobs, and reading what they were given and how they ended."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
+
+from sqlalchemy import (
+    ColumnElement,
+    and_,
+    delete,
+    func,
+    select,
+)
 
 from graphmill_models import limits
 from graphmill_models.api.jobs import Insights, JobInputs, Result
@@ -11,25 +19,48 @@ from graphmill_models.api.protocol import Outcome, Work
 from graphmill_models.errors import Conflict, Failure, NotFound
 from graphmill_models.ids import job_id, job_number, no_such_job
 from graphmill_models.jobs import Status
+from graphmill_models.sql.tables import (
+    INPUTS,
+    JOBS,
+    OUTCOMES,
+    SESSIONS,
+)
+from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.rows import Job, Session
-from graphmill_scheduler.db.transactions import Transaction, unpack
+from graphmill_scheduler.db.statements import Query, Statement, among, given
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.tenants import blobs
 
 REPLY_BYTES = 32 * limits.MIB
 
-TABLES = "jobs LEFT JOIN outcomes ON outcomes.job = jobs.id"
-_SIZES = f"SELECT jobs.id, coalesce(length(note), 0) + coalesce(length(body), 0) FROM {TABLES}"
-SELECT = f"SELECT jobs.id, status, note, body FROM {TABLES}"
-VISIBLE = (
-    "jobs.tenant = ? AND NOT internal "
-    "AND (SELECT state FROM sessions WHERE sessions.id = jobs.session) <> 'deleted'"
+_session_state = select(SESSIONS.c.state).where(SESSIONS.c.id == JOBS.c.session).scalar_subquery()
+VISIBLE: ColumnElement[bool] = and_(
+    given(JOBS.c.tenant), ~JOBS.c.internal, _session_state != "deleted"
 )
-"""The condition on every job that a client is told about. It takes the tenant."""
+"""The condition on every job that a client is told about. It takes the `tenant`."""
+
+WITH_OUTCOMES = JOBS.outerjoin(OUTCOMES, OUTCOMES.c.job == JOBS.c.id)
+
+_JOB = Query(Job, select(JOBS).where(given(JOBS.c.id)))
+_JOBS = Query(Job, select(JOBS).where(among(JOBS.c.id, "ids")))
+_ENDED_AT = Statement(select(*JOBS.c["id", "ended_at"]).where(among(JOBS.c.id, "ids"), VISIBLE))
+_INPUTS = Statement(select(*INPUTS.c["job", "body"]).where(among(INPUTS.c.job, "ids")))
+_DROP_INPUTS = Statement(delete(INPUTS).where(among(INPUTS.c.job, "ids")))
+_OUTCOME = Statement(select(OUTCOMES.c.body).where(given(OUTCOMES.c.job)))
+
+_results = select(JOBS.c.id).select_from(WITH_OUTCOMES).where(among(JOBS.c.id, "ids"))
+_RESULTS = Statement(_results.add_columns(JOBS.c.status, JOBS.c.note, OUTCOMES.c.body))
+_RESULT_SIZES = Statement(
+    _results.add_columns(
+        func.coalesce(func.length(JOBS.c.note), 0) + func.coalesce(func.length(OUTCOMES.c.body), 0)
+    )
+)
 
 _STATUSES = {status.value: status for status in Status}
 
 
 def find(tx: Transaction, tenant: str, public_id: str) -> Job:
-    for job in tx.records(Job, "jobs", "id = ?", job_number(public_id)):
+    for job in tx.select(_JOB, id=job_number(public_id)):
         session = tx.need(Session, job.session)
         if session.tenant == tenant and session.state != "deleted" and not job.internal:
             return job
@@ -37,29 +68,37 @@ def find(tx: Transaction, tenant: str, public_id: str) -> Job:
 
 
 def job(tx: Transaction, number: int) -> Job:
-    [found] = tx.records(Job, "jobs", "id = ?", number)
+    [found] = tx.select(_JOB, id=number)
     return found
 
 
 def jobs(tx: Transaction, numbers: list[int]) -> list[Job]:
-    return tx.records(Job, "jobs", "id IN (?*)", numbers)
+    return tx.select(_JOBS, ids=numbers)
+
+
+def bodies(tx: Transaction, numbers: list[int]) -> dict[int, bytes]:
+    """What each was submitted with, if that is still kept: a `Work`, or a command."""
+    return dict(tx.tuples(_INPUTS, ids=numbers))
 
 
 def works(tx: Transaction, numbers: list[int]) -> dict[int, Work]:
-    rows = tx.tuples("SELECT job, body FROM inputs WHERE job IN (?*)", numbers)
-    return {number: unpack(Work, body) for number, body in rows}
+    return {number: unpack(Work, body) for number, body in bodies(tx, numbers).items()}
+
+
+def drop_inputs(tx: Transaction, numbers: list[int]) -> None:
+    tx.run(_DROP_INPUTS, ids=numbers)
+    blobs.release(tx, numbers)
 
 
 def outcome(tx: Transaction, number: int) -> Outcome | None:
-    body = tx.value("SELECT body FROM outcomes WHERE job = ?", number)
+    body = tx.value(_OUTCOME, job=number)
     return unpack(Outcome, body) if body else None
 
 
 def fetch(tx: Transaction, tenant: str, ids: list[str]) -> list[Result]:
     """The results of those that have ended, in the order asked."""
     numbers = [job_number(public_id) for public_id in ids]
-    sql = f"SELECT id, ended_at FROM jobs WHERE id IN (?*) AND {VISIBLE}"
-    ended_at = dict(tx.tuples(sql, numbers, tenant))
+    ended_at = dict(tx.tuples(_ENDED_AT, ids=numbers, tenant=tenant))
     for public_id, number in zip(ids, numbers, strict=True):
         if number not in ended_at:
             raise no_such_job(public_id)
@@ -73,10 +112,10 @@ def of(tx: Transaction, numbers: list[int]) -> list[Result]:
     for start in range(0, len(numbers), 256):
         # Sizes first, since 256 large results could be more than the scheduler's memory.
         part = numbers[start : start + 256]
-        sizes = dict(tx.tuples(f"{_SIZES} WHERE jobs.id IN (?*)", part))
+        sizes = dict(tx.tuples(_RESULT_SIZES, ids=part))
         totals = list(accumulate((sizes[number] for number in part), initial=size))
         part, size = part[: bisect_right(totals, REPLY_BYTES)], totals[-1]
-        rows = {row[0]: row for row in tx.tuples(f"{SELECT} WHERE jobs.id IN (?*)", part)}
+        rows = {row[0]: row for row in tx.tuples(_RESULTS, ids=part)}
         found += _present(rows[number] for number in part)
         if size > REPLY_BYTES:
             break

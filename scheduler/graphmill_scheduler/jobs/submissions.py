@@ -3,24 +3,33 @@
 from typing import cast
 
 from msgspec.structs import replace
+from sqlalchemy import select
 
 from graphmill_models import options
 from graphmill_models.api.jobs import Item, Retry, Submit, SubmitBuild, SubmitOp
-from graphmill_models.api.protocol import Work
+from graphmill_models.api.protocol import Registration, Work
 from graphmill_models.errors import Conflict, InvalidInput, NotFound
 from graphmill_models.graph import operators
 from graphmill_models.ids import job_id
 from graphmill_models.jobs import Call, Dump, parse_steps
 from graphmill_models.options import JobOptions
+from graphmill_models.sql.tables import (
+    JOBS,
+    WORKERS,
+)
 from graphmill_models.tensors import Output, Tensor, Tensors, blob_sizes
+from graphmill_scheduler.db.packing import pack, unpack, unpack_tags
 from graphmill_scheduler.db.rows import Ending, Graph, Job, Revision, Session
-from graphmill_scheduler.db.transactions import Transaction, pack, unpack
-from graphmill_scheduler.fleet import workers
-from graphmill_scheduler.jobs import admissions, chains, endings, groups, keys, results
-from graphmill_scheduler.jobs.admissions import Entry, Terms
-from graphmill_scheduler.policy.inputs import Extent, Gauge
+from graphmill_scheduler.db.statements import Statement, given
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import chains, endings, groups, keys, results, transitions
+from graphmill_scheduler.jobs.transitions import JobTemplate, NewJob
+from graphmill_scheduler.policy.inputs import InputChecker, JobSize
 from graphmill_scheduler.sessions import definitions, sessions
 from graphmill_scheduler.tenants import blobs
+
+_REGISTRATIONS = Statement(select(WORKERS.c.registration))
+_TAGS_AND_KEEP_FOR = Statement(select(*JOBS.c["tags", "keep_for"]).where(given(JOBS.c.id)))
 
 
 def submit(tx: Transaction, tenant: str, name: str, graph_name: str, request: Submit) -> list[str]:
@@ -44,7 +53,7 @@ def submit(tx: Transaction, tenant: str, name: str, graph_name: str, request: Su
 def op(tx: Transaction, tenant: str, name: str, request: SubmitOp) -> list[str]:
     def accept() -> list[int]:
         called = request.call.op
-        custom = workers.operators(tx)
+        custom = custom_operators(tx)
         if not any(operators.is_allowed(n, custom) for n in (called, f"aten.{called}")):
             raise InvalidInput(
                 f"{called!r} is not an allowed operator; expected a name such as 'matmul' or "
@@ -57,6 +66,12 @@ def op(tx: Transaction, tenant: str, name: str, request: SubmitOp) -> list[str]:
     return keys.once(tx, sessions.find(tx, tenant, name), request.key, content, accept)
 
 
+def custom_operators(tx: Transaction) -> set[str]:
+    """Those that some live worker allows."""
+    hellos = tx.column(_REGISTRATIONS)
+    return {name for hello in hellos for name in unpack(Registration, hello).operators}
+
+
 def build(tx: Transaction, tenant: str, name: str, graph: str, request: SubmitBuild) -> list[str]:
     def accept() -> list[int]:
         session = sessions.find_open(tx, tenant, name)
@@ -67,8 +82,8 @@ def build(tx: Transaction, tenant: str, name: str, graph: str, request: SubmitBu
         chosen = options.resolve(JobOptions(), definition.options)
         _build_first(tx, session, revision, chosen)
         number = tx.next_serial()
-        entry = Entry(number, pack(Work(number, specs=request.inputs)))
-        admissions.admit(tx, session, Terms("build", chosen, revision), [entry])
+        job = NewJob(number, pack(Work(number, specs=request.inputs)))
+        transitions.admit(tx, session, JobTemplate("build", chosen, revision.id), [job])
         return [number]
 
     content = ("build", graph, request.inputs)
@@ -92,10 +107,10 @@ def _again(tx: Transaction, job: Job) -> int:
         raise Conflict(f"the inputs of job {job_id(job.id)} are not kept; submit it again")
     owner = tx.need(Session, job.session)
     session = sessions.find_open(tx, owner.tenant, owner.name or "")
-    [(tags, keep_for)] = tx.tuples("SELECT tags, keep_for FROM jobs WHERE id = ?", job.id)
+    [(tags, keep_for)] = tx.tuples(_TAGS_AND_KEEP_FOR, id=job.id)
     chosen = JobOptions(
         priority=job.priority,
-        tags=admissions.tags_of(tags),
+        tags=unpack_tags(tags),
         keep_for=keep_for,
         time_limit=work.time_limit,
         profile=work.profile,
@@ -112,8 +127,8 @@ def _build_first(tx: Transaction, session: Session, revision: Revision, chosen: 
         revision.building = True
         urgency = options.resolve(JobOptions(priority=chosen.priority), options.DEFAULTS)
         number = tx.next_serial()
-        terms = Terms("build", urgency, revision, barrier=True, internal=True)
-        admissions.admit(tx, session, terms, [Entry(number, pack(Work(number)))])
+        template = JobTemplate("build", urgency, revision.id, barrier=True, internal=True)
+        transitions.admit(tx, session, template, [NewJob(number, pack(Work(number)))])
 
 
 class _Intake:
@@ -124,19 +139,19 @@ class _Intake:
         tx: Transaction,
         session: Session,
         target: Graph | Call,
-        given: JobOptions,
+        asked: JobOptions,
         lenient: bool = False,
     ) -> None:
-        self._tx, self._session, self._given, self._lenient = tx, session, given, lenient
+        self._tx, self._session, self._asked, self._lenient = tx, session, asked, lenient
         self._graph = target if isinstance(target, Graph) else None
         self._call = target if isinstance(target, Call) else None
         self._definition = definition = (
             definitions.of(tx, self._graph.revision) if self._graph else None
         )
         above = definition.options if definition else sessions.own_options(session)
-        self._options, self._gauge = tx.shared(
-            (self._graph.revision if self._graph else session.id, given),
-            lambda: (options.resolve(given, above, options.DEFAULTS), Gauge(definition)),
+        self._options, self._checker = tx.shared(
+            (self._graph.revision if self._graph else session.id, asked),
+            lambda: (options.resolve(asked, above, options.DEFAULTS), InputChecker(definition)),
         )
         self._trains = bool(definition and definition.training)
         self._dump, self._dumped_steps = self._dump_rule()
@@ -152,46 +167,47 @@ class _Intake:
             _build_first(tx, self._session, revision, self._options)
         behind = stream is not None and chains.stream_is_busy(tx, self._session.id, stream)
 
-        numbers, entries = [], []
+        numbers, jobs = [], []
         for index, (item, number) in enumerate(zip(items, tx.serials(len(items)), strict=True)):
             if item.key and (known := self._recall(item, number)):
                 numbers.append(known)
                 continue
-            entry = self._entry(item, number, index if len(items) > 1 else None)
-            entry.place = place + index if group else None
-            entry.behind, behind = behind, stream is not None
+            job = self._job(item, number, index if len(items) > 1 else None)
+            job.place = place + index if group else None
+            job.behind, behind = behind, stream is not None
             numbers.append(number)
-            entries.append(entry)
+            jobs.append(job)
 
         writes = bool(revision and revision.writes)
-        terms = Terms("run" if revision else "op", self._options, revision, writes, group=group)
-        admissions.admit(tx, self._session, terms, entries)
-        self._settle(entries)
+        kind, revision_id = ("run", revision.id) if revision else ("op", None)
+        template = JobTemplate(kind, self._options, revision_id, writes, group=group)
+        transitions.admit(tx, self._session, template, jobs)
+        self._settle(jobs)
         return numbers
 
     def _recall(self, item: Item, number: int) -> int | None:
         target = self._graph.name if self._graph else self._call
-        key = keys.Key(self._session, "job", item.key or "", (target, self._given, item))
+        key = keys.Key(self._session, "job", item.key or "", (target, self._asked, item))
         if known := key.recall(self._tx):
             return known[0]
         key.remember(self._tx, [number])
         return None
 
-    def _entry(self, item: Item, number: int, index: int | None) -> Entry:
+    def _job(self, item: Item, number: int, index: int | None) -> NewJob:
         step, note = self._next_step(), item.note or None
         if item.error is not None:
             self._refused[number] = item.error
-            return Entry(number, None, note=note)
+            return NewJob(number, None, note=note)
         try:
-            inputs, extent = self._inputs(item, number)
-            if not self._trains and (item.lr is not None or self._given.lr is not None):
+            inputs, size = self._inputs(item, number)
+            if not self._trains and (item.lr is not None or self._asked.lr is not None):
                 raise InvalidInput("lr is for training, and this job has no optimizer")
         except (InvalidInput, NotFound) as error:
             if not self._lenient:
                 raise type(error)(error if index is None else f"item {index}: {error}") from None
             self._needs.pop(number, None)
             self._refused[number] = str(error)
-            return Entry(number, None, note=note)
+            return NewJob(number, None, note=note)
         chosen = self._options
         work = Work(
             number,
@@ -204,12 +220,12 @@ class _Intake:
             dump=self._dump if self._dump and any(step in r for r in self._dumped_steps) else None,
             call=self._call,
         )
-        return Entry(number, pack(work), extent, note, needs=len(item.inputs) - len(inputs))
+        return NewJob(number, pack(work), size, note, needs=len(item.inputs) - len(inputs))
 
-    def _inputs(self, item: Item, number: int) -> tuple[Tensors, Extent]:
+    def _inputs(self, item: Item, number: int) -> tuple[Tensors, JobSize]:
         if all(type(v) is Tensor and not (v.blob or v.origin) for v in item.inputs.values()):
             inputs = cast(Tensors, item.inputs)
-            return inputs, self._gauge.measure(inputs)
+            return inputs, self._checker.measure(inputs)
         tx, tenant = self._tx, self._session.tenant
         # Only the scheduler says where a tensor came from: workers trust it.
         inputs = {n: replace(v, origin=None) for n, v in item.inputs.items() if type(v) is Tensor}
@@ -218,16 +234,16 @@ class _Intake:
             expected = [port.name for port in self._definition.upload.signature.inputs]
             if item.inputs.keys() != set(expected):
                 raise InvalidInput(f"expected the inputs {expected}; got {list(item.inputs)}")
-        extent = (Gauge(None) if references else self._gauge).measure(inputs)
+        size = (InputChecker(None) if references else self._checker).measure(inputs)
         for tensor in inputs.values():
             blobs.require(tx, tenant, blob_sizes([tensor]))
         if references:
             needs = {n: (chains.check(tx, tenant, n, r), r.name) for n, r in references.items()}
             self._needs[number] = needs
         blobs.keep(tx, tenant, number, inputs.values())
-        return inputs, extent
+        return inputs, size
 
-    def _settle(self, entries: list[Entry]) -> None:
+    def _settle(self, jobs: list[NewJob]) -> None:
         """Ends the jobs that can never run, and ties the chained ones to those that they need."""
         tx = self._tx
         if self._refused:
@@ -235,8 +251,8 @@ class _Intake:
             endings.end(tx, [Ending.failed(job, self._refused[job.id]) for job in refused])
         for number, needs in self._needs.items():
             endings.end(tx, chains.link(tx, number, needs))
-        waiting = [entry.number for entry in entries if entry.needs or entry.behind]
-        chains.hasten(tx, waiting, self._options.priority or 0)
+        waiting = [job.number for job in jobs if job.needs or job.behind]
+        chains.pass_on_priority(tx, waiting, self._options.priority or 0)
 
     def _next_step(self) -> int:
         if self._graph:

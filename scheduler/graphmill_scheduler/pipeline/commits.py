@@ -1,4 +1,8 @@
-"""The event loop's way into the database: grouped writes on one thread, reads on a few more."""
+"""The commit, and the threads by which the event loop reaches the database.
+
+One thread writes. Whatever arrives during one commit shares the next, so load lowers the cost of a
+write. Every commit ends with placement, so a submit and its lease cost one sync between them.
+"""
 
 import asyncio
 import logging
@@ -7,38 +11,70 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from graphmill_models.errors import Unavailable
-from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.db.database import Database, RolledBack
 from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.pipeline import dispatch, notices, turns
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Change = Callable[[Transaction], Any]
+"""What one request asks for, such as a submit or a report. It returns the reply."""
 Listener = Callable[[Effects], None]
 """Told of each commit before any request in it is answered. Must not block."""
-
-_Write = tuple[Callable[[Transaction], Any], asyncio.Future[Any]]
+Wake = Callable[[Sequence[Any], Effects], None]
+"""Given the reply to each request, or the exception that it raised."""
 
 READERS = 4
 LARGEST_GROUP = 512
 
 
-class Commits:
-    """Whatever arrives during one commit shares the next, so load lowers the cost of a write."""
+@dataclass
+class Pipeline:
+    database: Database
+    publish: Listener
 
-    def __init__(self, database: Database) -> None:
+    def commit(self, requests: Sequence[Change], wake: Wake) -> None:
+        """A request that raises changes nothing, and fails alone.
+
+        That takes a savepoint for each. Those are dear, so only a second try uses them.
+        """
+        try:
+            self._commit(requests, wake, savepoints=False)
+        except RolledBack:
+            self._commit(requests, wake, savepoints=True)
+
+    def _commit(self, requests: Sequence[Change], wake: Wake, savepoints: bool) -> None:
+        with self.database.writing(savepoints) as tx:
+            replies = [tx.attempt(request) for request in requests]
+            turns.fail_late_jobs(tx)
+            turns.advance_changed_sessions(tx)
+            dispatch.fill_free_slots(tx)
+            notices.tell_other_schedulers(self.database, tx)
+        self.publish(tx.effects)
+        wake(replies, tx.effects)
+
+
+_Write = tuple[Change, asyncio.Future[Any]]
+
+
+class Commits:
+    """Runs the pipeline on a thread of its own, and reads on a few more."""
+
+    def __init__(self, database: Database, publish: Listener) -> None:
         self.listeners: list[Listener] = []
-        """Told on the event loop."""
-        self.relays: list[Listener] = []
-        """Told sooner, on the writer's thread. They may only pass the effects on."""
+        """Told on the event loop. `publish` is told sooner, on the writer's thread."""
         self.failed_at = 0.0
         """When a commit last found the database unavailable, on the monotonic clock."""
-        self._database = database
+        self._database, self._pipeline = database, Pipeline(database, publish)
         self._loop = asyncio.get_running_loop()
         self._waiting: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._readers = ThreadPoolExecutor(READERS, "reader")
@@ -68,22 +104,15 @@ class Commits:
 
     def _write_groups(self) -> None:
         while group := self._next_group():
-            self._commit(group)
-
-    def _commit(self, group: list[_Write]) -> None:
-        effects = None
-        try:
-            results, effects = self._database.apply([change for change, _ in group])
-        except Unavailable as error:
-            self.failed_at = time.monotonic()
-            # An exception gathers a traceback as it is raised, so each request gets its own.
-            results = [Unavailable(str(error)) for _ in group]
-        except Exception as error:
-            results = [error] * len(group)
-        else:
-            for relay in self.relays:
-                relay(effects)
-        self._loop.call_soon_threadsafe(self._answer, group, results, effects)
+            wake = partial(self._wake, group)
+            try:
+                self._pipeline.commit([change for change, _ in group], wake)
+            except Unavailable as error:
+                self.failed_at = time.monotonic()
+                # An exception gathers a traceback as it is raised, so each request gets its own.
+                wake([Unavailable(str(error)) for _ in group], Effects())
+            except Exception as error:
+                wake([error] * len(group), Effects())
 
     def _next_group(self) -> list[_Write]:
         """Empty once closed."""
@@ -95,20 +124,19 @@ class Commits:
             group.append(write)
         return group
 
-    def _answer(self, group: list[_Write], results: Sequence[Any], effects: Effects | None) -> None:
-        if effects is not None:
-            self._tell(effects)
-        for (_, future), result in zip(group, results, strict=True):
-            if future.cancelled():
-                continue
-            if isinstance(result, Exception):
-                future.set_exception(result)
-            else:
-                future.set_result(result)
+    def _wake(self, group: list[_Write], replies: Sequence[Any], effects: Effects) -> None:
+        self._loop.call_soon_threadsafe(self._answer, group, replies, effects)
 
-    def _tell(self, effects: Effects) -> None:
+    def _answer(self, group: list[_Write], replies: Sequence[Any], effects: Effects) -> None:
         for listener in self.listeners:
             try:
                 listener(effects)
             except Exception:
                 log.exception("a listener failed on a commit")
+        for (_, future), reply in zip(group, replies, strict=True):
+            if future.cancelled():
+                continue
+            if isinstance(reply, Exception):
+                future.set_exception(reply)
+            else:
+                future.set_result(reply)

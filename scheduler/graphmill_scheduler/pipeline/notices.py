@@ -1,17 +1,37 @@
-"""Hears of the commits of other schedulers on the same database."""
+"""Schedulers that share a database tell each other of their commits, to wake each other's polls."""
 
 import asyncio
 import logging
 import threading
 from collections.abc import Callable
 
+import msgspec
+from msgspec import Struct
+
 from graphmill_models.errors import Unavailable
 from graphmill_scheduler.db.database import Database
-from graphmill_scheduler.db.effects import Notice
+from graphmill_scheduler.db.transactions import Transaction
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.5
+
+
+class Notice(Struct, omit_defaults=True):
+    """What another scheduler's commit did, in brief enough a form for a notification."""
+
+    ended: tuple[int, int] | None = None
+    """The lowest and highest numbers of the jobs that ended."""
+    announced: bool = False
+    forgot: bool = False
+
+
+def tell_other_schedulers(database: Database, tx: Transaction) -> None:
+    numbers = [ended.number for ended in tx.effects.ended]
+    span = (min(numbers), max(numbers)) if numbers else None
+    notice = Notice(span, bool(tx.effects.announced), tx.effects.forgot)
+    if notice != Notice():
+        database.notify(tx, msgspec.json.encode(notice).decode())
 
 
 class Notices:
@@ -29,12 +49,15 @@ class Notices:
     def _listen(self) -> None:
         while not self._stop.is_set():
             try:
-                self._database.listen(self._pass_on, self._stop)
+                self._database.listen(self._decode, self._stop)
             except Unavailable as error:
                 log.debug("not hearing other schedulers: %s", error)
                 if not self._stop.wait(RETRY_SECONDS):
                     # Anything may have happened in the meantime.
                     self._pass_on(Notice(forgot=True))
+
+    def _decode(self, message: str) -> None:
+        self._pass_on(msgspec.json.decode(message, type=Notice))
 
     def _pass_on(self, notice: Notice) -> None:
         self._loop.call_soon_threadsafe(self._hear, notice)

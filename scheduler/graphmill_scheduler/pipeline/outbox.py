@@ -18,17 +18,17 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 5.0
 
 
-class Dispatch:
+class Outbox:
     def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
         self._waiting: queue.SimpleQueue[Effects | None] = queue.SimpleQueue()
         self._abandoned: set[str] = set()
         """Workers that have gone, and whose queues are still to be deleted."""
         self._failing = False
-        self._thread = threading.Thread(target=self._run, name="dispatch", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="outbox", daemon=True)
         self._thread.start()
 
-    def on_commit(self, effects: Effects) -> None:
+    def publish(self, effects: Effects) -> None:
         if effects.leases or effects.nudged or effects.departed:
             self._waiting.put(effects)
 
@@ -40,7 +40,7 @@ class Dispatch:
     def _run(self) -> None:
         while (effects := self._next()) is not None:
             try:
-                self._publish(effects)
+                self._send(effects)
             except Unavailable as error:
                 if not self._failing:
                     log.warning("%s; jobs wait until it is back", error)
@@ -57,7 +57,7 @@ class Dispatch:
             return self._waiting.get(timeout=RETRY_SECONDS if self._abandoned else None)
         return Effects()
 
-    def _publish(self, effects: Effects) -> None:
+    def _send(self, effects: Effects) -> None:
         self._abandoned.update(effects.departed)
         for lease in effects.leases:
             self._publisher.send_task(lease.worker, lease.kind, lease.task, lease.payload)

@@ -1,104 +1,80 @@
 """What time alone makes due. Each sweep does a bounded amount, so that it holds up no submit."""
 
-from graphmill_scheduler.db.rows import Ending, Revision, Session
+import asyncio
+import logging
+import time
+
+from sqlalchemy import select
+
+from graphmill_models.errors import Unavailable
+from graphmill_models.settings import SchedulerSettings
+from graphmill_models.sql.tables import SESSIONS
+from graphmill_scheduler.commands import deletion
+from graphmill_scheduler.db.statements import Statement
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import chains, endings, results
-from graphmill_scheduler.sessions import definitions
+from graphmill_scheduler.fleet import workers
+from graphmill_scheduler.jobs import retention
+from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.sessions import checkpoints, definitions
 from graphmill_scheduler.tenants import blobs, builds
 
+log = logging.getLogger(__name__)
+
 LIMIT = 2000
+INTERVAL_SECONDS = 0.5
+BACKLOG_SECONDS = 0.02
+"""The pause between sweeps while there is more to do, which leaves requests their turn."""
 
-REMEMBER_SECONDS = 7 * 24 * 3600.0
-"""How long a job's record and key outlive its result, so that it can say that it expired."""
-
-_BLOB_OWNERS = ("manifests", "log", "events")
-_SESSION_PARTS = ("graphs", "revisions", "variables", "job_groups", "streams", "residents")
+_UNSETTLED = Statement(select(SESSIONS.c.id).where(SESSIONS.c.unsettled))
 
 
 def sweep(tx: Transaction, checkpoint_seconds: float) -> bool:
     """Says whether more is due already."""
-    overdue = "unsaved_since < ? AND NOT save_due"
-    for session in tx.select(Session, overdue, tx.now - checkpoint_seconds):
-        session.save_due = True
-        tx.stirred.add(session.id)
-    unsettled = tx.column("SELECT id FROM sessions WHERE unsettled")
-    tx.stirred.update(unsettled)
-    _drop_retired(tx)
+    checkpoints.mark_overdue(tx, checkpoint_seconds)
+    unsettled = tx.column(_UNSETTLED)
+    tx.changed_sessions.update(unsettled)
+    definitions.drop_retired(tx)
     builds.expire(tx)
-    counts = (_expire_results(tx), _purge_deleted(tx), blobs.collect(tx, LIMIT))
+    counts = (retention.expire(tx, LIMIT), deletion.purge(tx, LIMIT), blobs.collect(tx, LIMIT))
     return bool(unsettled) or LIMIT in counts
 
 
-def _expire_results(tx: Transaction) -> int:
-    sql = "SELECT id, cursor, expired FROM jobs WHERE expires_at <= ? LIMIT ?"
-    due = tx.tuples(sql, tx.now, LIMIT)
-    if fresh := [(number, cursor) for number, cursor, expired in due if not expired]:
-        _drop_tensors(tx, fresh)
-        sql = "UPDATE jobs SET expired = true, note = NULL, expires_at = ? WHERE id IN (?*)"
-        tx.run(sql, tx.now + REMEMBER_SECONDS, [number for number, _ in fresh])
-        tx.effects.forgot = True
-    if old := [number for number, _, expired in due if expired]:
-        _drop_jobs(tx, old)
-    return len(due)
+class Sweeper:
+    def __init__(self, commits: Commits, settings: SchedulerSettings) -> None:
+        self._commits, self._settings = commits, settings
+        self._listening_since = self._last_turn = time.monotonic()
 
+    async def run(self) -> None:
+        interval, failing = min(INTERVAL_SECONDS, self._settings.lease_seconds / 8), False
+        while True:
+            more = False
+            try:
+                _, more = await asyncio.gather(
+                    self._commits.write(self._expire_workers),
+                    self._commits.write(sweep, self._settings.checkpoint_seconds),
+                )
+            except Unavailable as error:
+                if not failing:
+                    log.warning("%s", error)
+                failing = True
+            except Exception:
+                log.exception("a sweep failed")
+            else:
+                if failing:
+                    log.info("the database is back")
+                failing = False
+            await asyncio.sleep(BACKLOG_SECONDS if more else interval)
 
-def _purge_deleted(tx: Transaction) -> int:
-    count = 0
-    for session in tx.select(Session, "state = 'deleted' LIMIT 16"):
-        sql = "SELECT id, cursor FROM jobs WHERE session = ? ORDER BY id LIMIT ?"
-        jobs = tx.tuples(sql, session.id, LIMIT - count)
-        numbers = [number for number, _ in jobs]
-        needed = [job for job in results.jobs(tx, numbers) if job.chained]
-        endings.end(tx, chains.feed(tx, [Ending.cancelled(job) for job in needed]))
-        tx.run("DELETE FROM links WHERE job IN (?*)", numbers)
-        _drop_tensors(tx, jobs)
-        _drop_jobs(tx, numbers)
-        count += len(jobs)
-        for table in _BLOB_OWNERS:
-            count += _drop_owners(tx, table, session, LIMIT - count)
-        if count == LIMIT:
-            break
-        _drop_session(tx, session)
-    return count
+    def _expire_workers(self, tx: Transaction) -> None:
+        """A worker's silence counts only once this scheduler could have heard it for a full lease.
 
-
-def _drop_owners(tx: Transaction, table: str, session: Session, limit: int) -> int:
-    owners = tx.column(f"SELECT id FROM {table} WHERE session = ? LIMIT ?", session.id, limit)
-    tx.run(f"DELETE FROM {table} WHERE id IN (?*)", owners)
-    blobs.release(tx, owners)
-    return len(owners)
-
-
-def _drop_session(tx: Transaction, session: Session) -> None:
-    definitions.drop(tx, tx.column("SELECT id FROM revisions WHERE session = ?", session.id))
-    for table in _SESSION_PARTS:
-        tx.run(f"DELETE FROM {table} WHERE session = ?", session.id)
-    tx.stirred.discard(session.id)
-    tx.delete(session)
-
-
-def _drop_retired(tx: Transaction) -> None:
-    """A removed graph is kept while a job or a log entry needs it. Its name stays, for listings."""
-    unneeded = tx.select(
-        Revision,
-        "retired AND NOT dropped AND pending = 0 "
-        "AND NOT EXISTS (SELECT 1 FROM tasks WHERE tasks.revision = revisions.id) "
-        "AND NOT EXISTS "
-        "(SELECT 1 FROM log WHERE log.session = revisions.session AND log.revision = revisions.id)",
-    )
-    for revision in unneeded:
-        revision.dropped = True
-        definitions.drop(tx, [revision.id])
-
-
-def _drop_tensors(tx: Transaction, jobs: list[tuple[int, int | None]]) -> None:
-    """A job's id owns its inputs' blobs, and its cursor those of its outputs."""
-    numbers = [number for number, _ in jobs]
-    tx.run("DELETE FROM inputs WHERE job IN (?*)", numbers)
-    tx.run("DELETE FROM outcomes WHERE job IN (?*)", numbers)
-    blobs.release(tx, numbers + [cursor for _, cursor in jobs if cursor])
-
-
-def _drop_jobs(tx: Transaction, numbers: list[int]) -> None:
-    tx.run("DELETE FROM keys WHERE job IN (?*)", numbers)
-    tx.run("DELETE FROM jobs WHERE id IN (?*)", numbers)
+        It could not before it started, while commits failed, or while it or the database was
+        frozen, which shows as a gap between turns. That is judged here, in the transaction,
+        because the freeze may have begun after this was queued.
+        """
+        now, lease = time.monotonic(), self._settings.lease_seconds
+        if now - self._last_turn > lease / 2:
+            self._listening_since = now
+        self._last_turn = now
+        if now - max(self._listening_since, self._commits.failed_at) >= lease:
+            workers.expire(tx, lease)

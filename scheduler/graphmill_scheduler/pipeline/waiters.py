@@ -13,9 +13,10 @@ from typing import Literal, TypeVar
 from graphmill_models import limits
 from graphmill_models.api.jobs import Result
 from graphmill_models.ids import job_id
-from graphmill_scheduler.db.effects import Effects, Notice
+from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.jobs import results
 from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.pipeline.notices import Notice
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from graphmill_models import options
-from graphmill_models.api.protocol import ParameterGroup, Training
 from graphmill_models.errors import InvalidGraph, InvalidInput
 from graphmill_models.graph import graphs, optimizers
 from graphmill_models.graph.graphs import Variable
+from graphmill_models.graph.optimizers import ParameterGroup, Training
 from graphmill_models.graph.signatures import Signature
 from graphmill_models.options import GraphOptions, SessionOptions
 from graphmill_models.tensors import Digest, digest

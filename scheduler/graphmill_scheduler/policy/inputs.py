@@ -10,7 +10,7 @@ from graphmill_models.tensors import Shape, Tensor, TensorSpec, byte_size
 from graphmill_scheduler.policy.definitions import Definition
 
 
-class Extent(Struct, frozen=True, gc=False):
+class JobSize(Struct, frozen=True, gc=False):
     """The like-named fields of `batching.Waiting`."""
 
     rows: int = 1
@@ -19,20 +19,20 @@ class Extent(Struct, frozen=True, gc=False):
     size: int = 0
 
 
-class Gauge:
+class InputChecker:
     """Remembers the shapes that it has passed, since the jobs of a request mostly repeat them."""
 
     def __init__(self, definition: Definition | None) -> None:
         self._definition = definition
-        self._known: dict[tuple[tuple[str, str, Shape], ...], tuple[Extent, list[int]]] = {}
+        self._known: dict[tuple[tuple[str, str, Shape], ...], tuple[JobSize, list[int]]] = {}
 
-    def measure(self, inputs: Mapping[str, Tensor]) -> Extent:
+    def measure(self, inputs: Mapping[str, Tensor]) -> JobSize:
         key = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in inputs.items()])
         if (known := self._known.get(key)) is None:
             sizes = [byte_size(dtype, shape) for _, dtype, shape in key]
             specs = {name: tensor.spec for name, tensor in inputs.items()}
-            known = self._known[key] = (self._extent(specs, sum(sizes)), sizes)
-        extent, sizes = known
+            known = self._known[key] = (self._check(specs, sum(sizes)), sizes)
+        measured, sizes = known
         for (name, tensor), size in zip(inputs.items(), sizes, strict=True):
             if (tensor.data is None) == (tensor.blob is None):
                 raise InvalidInput(f"input {name!r} needs either data or a blob")
@@ -41,15 +41,15 @@ class Gauge:
                     f"input {name!r} is {tensor.spec}, which takes {size} bytes; "
                     f"got {len(tensor.data)}"
                 )
-        return extent
+        return measured
 
-    def _extent(self, specs: dict[str, TensorSpec], size: int) -> Extent:
+    def _check(self, specs: dict[str, TensorSpec], size: int) -> JobSize:
         if self._definition is None:
-            return Extent(size=size)
+            return JobSize(size=size)
         self._definition.upload.signature.check(specs)
         options = self._definition.options
         if not options.max_batch:
-            return Extent(size=size)
+            return JobSize(size=size)
         rows, *others = {spec.shape[0] for spec in specs.values()}
         if others:
             got = ", ".join(f"{name!r} is {spec}" for name, spec in specs.items())
@@ -61,4 +61,4 @@ class Gauge:
                     length = max(length, found)
                 else:
                     fixed.append(found)
-        return Extent(rows, length, zlib.crc32(repr(fixed).encode()), size)
+        return JobSize(rows, length, zlib.crc32(repr(fixed).encode()), size)

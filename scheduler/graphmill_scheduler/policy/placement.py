@@ -53,8 +53,8 @@ class Hardware(Struct, frozen=True):
         return self.matches(demand.device) and demand.memory <= self.memory
 
 
-class Seat(Struct):
-    """A worker that takes tasks."""
+class WorkerLoad(Struct):
+    """A worker that takes tasks, and how busy it is."""
 
     worker: str
     hardware: Hardware
@@ -70,7 +70,7 @@ class Share(Struct, frozen=True):
 
 class Snapshot(Struct, frozen=True):
     demands: Sequence[Demand]
-    seats: Sequence[Seat]
+    loads: Sequence[WorkerLoad]
     shares: Mapping[str, Share]
     residents: Mapping[int, Collection[str]]
     """The workers that hold each session's variables."""
@@ -95,7 +95,7 @@ def place(snapshot: Snapshot) -> list[Assignment]:
         used, tenant = heapq.heappop(turns)
         queue = queues[tenant]
         urgency, given, served, session, demand = heapq.heappop(queue)
-        if worker := fleet.seat(demand, remaining=demand.tasks - given):
+        if worker := fleet.assign(demand, remaining=demand.tasks - given):
             assignments.append(Assignment(demand, worker))
             used += demand.seconds / snapshot.shares[tenant].weight
             if given + 1 < demand.tasks:
@@ -110,87 +110,88 @@ def load_seconds(demand: Demand) -> float:
 
 
 class _Fleet:
-    """The seats as they fill. Each kind of hardware has a heap of its workers that have room."""
+    """The workers as their slots fill. Each kind of hardware has a heap of those with room."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._seats = {
-            s.worker: Seat(s.worker, s.hardware, s.tasks, s.free_in) for s in snapshot.seats
+        self._loads = {
+            s.worker: WorkerLoad(s.worker, s.hardware, s.tasks, s.free_in) for s in snapshot.loads
         }
         self._residents = snapshot.residents
         self._warm: dict[int, list[tuple[float, int, str]]] = {}
         self._open: dict[Hardware, list[tuple[float, int, str]]] = defaultdict(list)
         self._soonest_full: dict[Hardware, float] = {}
         self._soonest_warm_full: dict[int, float] = {}
-        for seat in self._seats.values():
-            self._file(seat)
-        self.room = sum(max(0, SLOTS - seat.tasks) for seat in self._seats.values())
+        for load in self._loads.values():
+            self._file(load)
+        self.room = sum(max(0, SLOTS - load.tasks) for load in self._loads.values())
 
-    def seat(self, demand: Demand, remaining: int) -> str | None:
+    def assign(self, demand: Demand, remaining: int) -> str | None:
         """Gives the demand a slot, or None if it should wait."""
-        seat = self._choose(demand, remaining)
-        if seat is None:
+        load = self._choose(demand, remaining)
+        if load is None:
             return None
         # A suspect waits for an empty worker, and keeps others from refilling it meanwhile.
-        granted = not (demand.alone and seat.tasks)
-        taken = SLOTS - seat.tasks if demand.alone else 1
+        granted = not (demand.alone and load.tasks)
+        taken = SLOTS - load.tasks if demand.alone else 1
         self.room -= taken
-        seat.tasks += taken
-        seat.free_in += demand.seconds
-        self._file(seat)
-        self._file_warm(demand.session, seat)
-        return seat.worker if granted else None
+        load.tasks += taken
+        load.free_in += demand.seconds
+        self._file(load)
+        self._file_warm(demand.session, load)
+        return load.worker if granted else None
 
-    def _choose(self, demand: Demand, remaining: int) -> Seat | None:
+    def _choose(self, demand: Demand, remaining: int) -> WorkerLoad | None:
         if demand.home is not None:
-            home = self._seats.get(demand.home)
+            home = self._loads.get(demand.home)
             return home if home and home.tasks < SLOTS else None
-        load = load_seconds(demand)
+        loading = load_seconds(demand)
         pools = [hardware for hardware in self._open if hardware.fits(demand)]
-        options = [(s.free_in + load, s) for h in pools if (s := self._first(self._open[h]))]
+        soonest = filter(None, (self._first(self._open[hardware]) for hardware in pools))
+        options = [(load.free_in + loading, load) for load in soonest]
         if warm := self._first_warm(demand):
             options.append((warm.free_in, warm))
-        near = self._seats.get(demand.near or "")
+        near = self._loads.get(demand.near or "")
         if near and near.tasks < SLOTS and near.hardware.fits(demand):
             options.append((near.free_in - LOAD_SECONDS, near))
         if not options:
             return None
-        start, seat = min(options, key=lambda option: option[0])
+        start, load = min(options, key=lambda option: option[0])
 
         never = float("inf")
         any_full = min((self._soonest_full.get(h, never) for h in pools), default=never)
-        rival = min(self._soonest_warm_full.get(demand.session, never), any_full + load)
+        rival = min(self._soonest_warm_full.get(demand.session, never), any_full + loading)
         backlog = (remaining - 1) * demand.seconds
-        stuck = seat.tasks and rival + STUCK_SECONDS < seat.free_in
-        return None if stuck or rival + backlog < start else seat
+        stuck = load.tasks and rival + STUCK_SECONDS < load.free_in
+        return None if stuck or rival + backlog < start else load
 
-    def _first_warm(self, demand: Demand) -> Seat | None:
+    def _first_warm(self, demand: Demand) -> WorkerLoad | None:
         if demand.session not in self._warm:
             self._warm[demand.session] = []
             for worker in self._residents.get(demand.session, ()):
-                if (seat := self._seats.get(worker)) and seat.hardware.fits(demand):
-                    self._file_warm(demand.session, seat)
+                if (load := self._loads.get(worker)) and load.hardware.fits(demand):
+                    self._file_warm(demand.session, load)
         heap = self._warm[demand.session]
-        while heap and self._seats[heap[0][2]].tasks != heap[0][1]:
-            self._file_warm(demand.session, self._seats[heapq.heappop(heap)[2]])
+        while heap and self._loads[heap[0][2]].tasks != heap[0][1]:
+            self._file_warm(demand.session, self._loads[heapq.heappop(heap)[2]])
         return self._first(heap)
 
-    def _first(self, heap: list[tuple[float, int, str]]) -> Seat | None:
-        while heap and self._seats[heap[0][2]].tasks != heap[0][1]:
+    def _first(self, heap: list[tuple[float, int, str]]) -> WorkerLoad | None:
+        while heap and self._loads[heap[0][2]].tasks != heap[0][1]:
             heapq.heappop(heap)
-        return self._seats[heap[0][2]] if heap else None
+        return self._loads[heap[0][2]] if heap else None
 
-    def _file(self, seat: Seat) -> None:
-        _file_in(self._open[seat.hardware], self._soonest_full, seat.hardware, seat)
+    def _file(self, load: WorkerLoad) -> None:
+        _file_in(self._open[load.hardware], self._soonest_full, load.hardware, load)
 
-    def _file_warm(self, session: int, seat: Seat) -> None:
-        _file_in(self._warm.setdefault(session, []), self._soonest_warm_full, session, seat)
+    def _file_warm(self, session: int, load: WorkerLoad) -> None:
+        _file_in(self._warm.setdefault(session, []), self._soonest_warm_full, session, load)
 
 
 def _file_in(
-    heap: list[tuple[float, int, str]], soonest_full: dict[KeyT, float], key: KeyT, seat: Seat
+    heap: list[tuple[float, int, str]], soonest_full: dict[KeyT, float], key: KeyT, load: WorkerLoad
 ) -> None:
-    """An entry names the seat's task count, so it is known to be stale once that changes."""
-    if seat.tasks < SLOTS:
-        heapq.heappush(heap, (seat.free_in, seat.tasks, seat.worker))
+    """An entry names the worker's task count, so it is known to be stale once that changes."""
+    if load.tasks < SLOTS:
+        heapq.heappush(heap, (load.free_in, load.tasks, load.worker))
     else:
-        soonest_full[key] = min(seat.free_in, soonest_full.get(key, seat.free_in))
+        soonest_full[key] = min(load.free_in, soonest_full.get(key, load.free_in))

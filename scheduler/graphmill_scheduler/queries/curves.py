@@ -2,31 +2,45 @@
 
 import math
 
+from sqlalchemy import func, select
+
 from graphmill_models import arrays
 from graphmill_models.api.monitoring import Curve, Curves
+from graphmill_models.sql.tables import (
+    EVENTS,
+)
 from graphmill_models.tensors import Tensor, Tensors
-from graphmill_scheduler.db.transactions import Transaction, unpack
+from graphmill_scheduler.db.packing import unpack
+from graphmill_scheduler.db.statements import Statement, among
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.sessions import sessions
+from graphmill_scheduler.sessions.events import ARE_SUMMARIES
 
 MAX_POINTS = 512
 
-_SUMMARIES = "FROM events WHERE session = ? AND kind = 'summary' AND name = ?"
+# Apart, since an index gives either at once, and SQLite would scan for both.
+_FIRST_STEP = Statement(select(func.min(EVENTS.c.step)).where(ARE_SUMMARIES))
+_LAST_STEP = Statement(select(func.max(EVENTS.c.step)).where(ARE_SUMMARIES))
+_AT_STEPS = Statement(
+    select(*EVENTS.c["step", "body"])
+    .where(ARE_SUMMARIES, among(EVENTS.c.step, "steps"))
+    .order_by(EVENTS.c.step)
+)
 
 
 def read(tx: Transaction, tenant: str, name: str, graph: str) -> Curves:
     session = sessions.find(tx, tenant, name)
     sessions.find_graph(tx, session, graph)
-    first = tx.value(f"SELECT min(step) {_SUMMARIES}", session.id, graph)
+    first = tx.value(_FIRST_STEP, session=session.id, name=graph)
     if first is None:
         return Curves([], 1)
-    last = tx.value(f"SELECT max(step) {_SUMMARIES}", session.id, graph)
+    last = tx.value(_LAST_STEP, session=session.id, name=graph)
     # A power of two, so that a growing curve keeps the points that it has shown.
     stride = 1 << ((last - first) // MAX_POINTS).bit_length()
     steps = [*range(first, last, stride), last]
 
     curves: dict[str, Curve] = {}
-    sql = f"SELECT step, body {_SUMMARIES} AND step IN (?*) ORDER BY step"
-    for step, body in tx.tuples(sql, session.id, graph, steps):
+    for step, body in tx.tuples(_AT_STEPS, session=session.id, name=graph, steps=steps):
         for output, tensor in unpack(Tensors, body).items():
             if (value := _number(tensor)) is not None:
                 curve = curves.setdefault(output, Curve(output, [], []))

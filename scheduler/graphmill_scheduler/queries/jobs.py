@@ -1,19 +1,24 @@
 """Describing and listing jobs, and the feed of those that have ended."""
 
-from typing import Any
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
+from sqlalchemy import func, select, union_all
 
-from graphmill_models.api.jobs import Feed, JobInfo, Jobs, ListJobs, Selection
+from graphmill_models.api.jobs import Feed, JobInfo, Jobs, ListJobs
 from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_models.ids import job_id, job_number
 from graphmill_models.jobs import Status, Timings
+from graphmill_models.sql.tables import JOBS, OUTCOMES, SESSIONS, TASKS
+from graphmill_scheduler.db.packing import unpack, unpack_tags
 from graphmill_scheduler.db.rows import Revision, Session, Tenant
-from graphmill_scheduler.db.transactions import Transaction, unpack
-from graphmill_scheduler.jobs import admissions, results
-from graphmill_scheduler.jobs.queues import NEVER
+from graphmill_scheduler.db.statements import Query, Statement, among, given, param
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import results, selections
+from graphmill_scheduler.jobs.queues import BLOCKED, NEVER, READY
+from graphmill_scheduler.jobs.selections import Filters
 from graphmill_scheduler.queries import reasons
 from graphmill_scheduler.sessions import sessions
 
@@ -38,59 +43,61 @@ class _Listed(Struct):
 
 _SHORT_QUEUE = 10_000
 
+_listed = select(JOBS, OUTCOMES.c.body).select_from(results.WITH_OUTCOMES)
+_ONE = Query(_Listed, _listed.where(given(JOBS.c.id)))
+
+_feed = (
+    _listed.where(results.VISIBLE, JOBS.c.cursor > param("after"))
+    .order_by(JOBS.c.cursor)
+    .limit(param("limit"))
+)
+_FEED = Query(_Listed, _feed)
+# The `+ 0` keeps the planner on the feed's index.
+_FEED_OF_SESSION = Query(_Listed, _feed.where(JOBS.c.session + 0 == param("session")))
+_LAST_CURSOR = Statement(
+    select(func.max(JOBS.c.cursor)).where(given(JOBS.c.tenant), JOBS.c.cursor.is_not(None))
+)
+
+_own_sessions = select(SESSIONS.c.id).where(given(SESSIONS.c.tenant))
+_queued = select(JOBS.c.id).where(JOBS.c.session.in_(_own_sessions.where(SESSIONS.c.queued > 0)))
+_QUEUED = Statement(union_all(_queued.where(READY), _queued.where(BLOCKED)))
+_LEASED = Statement(select(TASKS.c.jobs).where(TASKS.c.session.in_(_own_sessions)))
+
+
+@lru_cache(maxsize=256)
+def _page(filters: Filters, narrowed: bool) -> Query[_Listed]:
+    page = _listed.where(filters.condition(), JOBS.c.id < param("before"))
+    if narrowed:
+        page = page.where(among(JOBS.c.id, "candidates"))
+    return Query(_Listed, page.order_by(JOBS.c.id.desc()).limit(param("limit")))
+
 
 def describe(tx: Transaction, tenant: str, public_id: str) -> JobInfo:
     job = results.find(tx, tenant, public_id)
-    info = _info(tx, *tx.records(_Listed, results.TABLES, "id = ?", job.id))
+    info = _info(tx, *tx.select(_ONE, id=job.id))
     if job.status == "queued":
         info.waiting_for = reasons.waiting_for(tx, job)
     return info
 
 
 def listing(tx: Transaction, tenant: str, request: ListJobs) -> Jobs:
-    where, params = condition(tx, tenant, request)
-    if (candidates := _few_unended(tx, tenant, request.status)) is not None:
-        where, params = where + " AND id IN (?*)", [*params, candidates]
+    filters, values = selections.parse(tx, tenant, request)
+    candidates = _few_unended(tx, tenant, request.status)
     before = _position(request.after) if request.after else NEVER
-    where += " AND id < ? ORDER BY id DESC LIMIT ?"
-    page = [
-        _info(tx, row)
-        for row in tx.records(_Listed, results.TABLES, where, *params, before, request.limit)
-    ]
+    query = _page(filters, candidates is not None)
+    rows = tx.select(query, **values, candidates=candidates, before=before, limit=request.limit)
+    page = [_info(tx, row) for row in rows]
     return Jobs(page, page[-1].id if len(page) == request.limit else None)
 
 
 def feed(tx: Transaction, tenant: str, request: Feed) -> Jobs:
     """Cursors commit in order, so a reader that resumes from one misses nothing."""
     after = _position(request.after) if request.after else 0
-    where, params = f"{results.VISIBLE} AND cursor > ?", [tenant, after]
-    if request.session:
-        # The `+ 0` keeps the planner on the feed's index.
-        where += " AND session + 0 = ?"
-        params.append(sessions.find(tx, tenant, request.session).id)
-    rows = tx.records(
-        _Listed, results.TABLES, f"{where} ORDER BY cursor LIMIT ?", *params, request.limit
-    )
-    sql = "SELECT max(cursor) FROM jobs WHERE tenant = ? AND cursor IS NOT NULL"
-    last = rows[-1].cursor if len(rows) == request.limit else tx.value(sql, tenant)
+    session = sessions.find(tx, tenant, request.session).id if request.session else None
+    query = _FEED_OF_SESSION if session else _FEED
+    rows = tx.select(query, tenant=tenant, session=session, after=after, limit=request.limit)
+    last = rows[-1].cursor if len(rows) == request.limit else tx.value(_LAST_CURSOR, tenant=tenant)
     return Jobs([_info(tx, row) for row in rows], job_id(max(last or 0, after)))
-
-
-def condition(tx: Transaction, tenant: str, chosen: Selection) -> tuple[str, list[Any]]:
-    terms: list[tuple[str, Any]] = [(results.VISIBLE, tenant)]
-    if chosen.ids:
-        terms.append(("id IN (?*)", [job_number(public_id) for public_id in chosen.ids]))
-    if chosen.session:
-        terms.append(("session = ?", sessions.find(tx, tenant, chosen.session).id))
-    if chosen.graph:
-        graph = "(SELECT name FROM revisions WHERE revisions.id = jobs.revision) = ?"
-        terms.append((graph, chosen.graph))
-    terms += [("replace(tags, ?, '') <> tags", admissions.tags_text([t])) for t in chosen.tags]
-    where = " AND ".join(term for term, _ in terms)
-    if chosen.status:
-        # As a literal, or the planner could not match it to a partial index.
-        where += f" AND status = '{chosen.status.value}'"
-    return where, [param for _, param in terms]
 
 
 def _few_unended(tx: Transaction, tenant: str, status: Status | None) -> list[int] | None:
@@ -98,17 +105,14 @@ def _few_unended(tx: Transaction, tenant: str, status: Status | None) -> list[in
 
     An index would do as well, but every job would pay for it three times.
     """
-    own = "SELECT id FROM sessions WHERE tenant = ?"
     if status is Status.RUNNING:
-        leased = tx.column(f"SELECT jobs FROM tasks WHERE session IN ({own})", tenant)
+        leased = tx.column(_LEASED, tenant=tenant)
         return [number for jobs in leased for number in unpack(list[int], jobs)]
     if status is not Status.QUEUED:
         return None
     if (row := tx.get(Tenant, tenant)) and row.waiting > _SHORT_QUEUE:
         return None
-    queued = f"SELECT id FROM jobs WHERE session IN ({own} AND queued > 0)"
-    sql = f"{queued} AND status = 'queued' AND blocked = 0 UNION ALL {queued} AND blocked > 0"
-    return tx.column(sql, tenant, tenant)
+    return tx.column(_QUEUED, tenant=tenant)
 
 
 def _position(text: str) -> int:
@@ -134,7 +138,7 @@ def _info(tx: Transaction, row: _Listed) -> JobInfo:
         kind=row.kind,
         status=Status(row.status),
         priority=row.priority,
-        tags=admissions.tags_of(row.tags),
+        tags=unpack_tags(row.tags),
         submitted_at=row.submitted_at,
         started_at=row.started_at,
         ended_at=row.ended_at,

@@ -1,11 +1,16 @@
 """Why a queued job is not running, in words."""
 
+from sqlalchemy import select
+
 from graphmill_models.ids import job_id
 from graphmill_models.limits import size_text
-from graphmill_scheduler.db.rows import Job, Session, Task, Worker
+from graphmill_models.sql.tables import TASKS
+from graphmill_scheduler.db.rows import Job, Session
+from graphmill_scheduler.db.statements import Statement, given
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import queues, results
+from graphmill_scheduler.jobs import chains, queues, results
 from graphmill_scheduler.policy.placement import Hardware
+from graphmill_scheduler.queries.workers import live
 from graphmill_scheduler.sessions import checkpoints, definitions, sessions
 
 _INTERNAL = {
@@ -13,6 +18,10 @@ _INTERNAL = {
     "assign": "a graph's new weights",
     "reset": "a graph's optimiser to be reset",
 }
+
+_CHECKPOINT_TASK = Statement(
+    select(TASKS.c.id).where(given(TASKS.c.session), TASKS.c.kind == "checkpoint")
+)
 
 
 def waiting_for(tx: Transaction, job: Job) -> str:
@@ -25,7 +34,7 @@ def waiting_for(tx: Transaction, job: Job) -> str:
 def _unfit(tx: Transaction, session: Session, job: Job) -> str | None:
     if job.kind not in ("run", "build", "op") and not (session.unsaved or session.queued > 1):
         return None
-    workers = tx.select(Worker, "true")
+    workers = live(tx)
     if not workers:
         return "a worker: none is connected"
     active = [Hardware(w.device, w.arch, w.memory) for w in workers if w.state == "active"]
@@ -47,8 +56,8 @@ def _unfit(tx: Transaction, session: Session, job: Job) -> str | None:
 
 
 def _out_of_turn(tx: Transaction, session: Session, job: Job) -> str | None:
-    if needed := tx.value("SELECT min(needs) FROM links WHERE job = ?", job.id):
-        return f"an output of job {job_id(needed)}"
+    if needed := chains.needed_by(tx, [job.id]):
+        return f"an output of job {job_id(min(needed))}"
     if job.blocked:
         return "the jobs before it in its stream"
     barrier = queues.barrier(tx, session)
@@ -63,7 +72,7 @@ def _out_of_turn(tx: Transaction, session: Session, job: Job) -> str | None:
     ahead = session.running or queues.readers(tx, session, barrier, 1)
     if job.barrier and (ahead or queues.first_blocked(tx, session) < job.id):
         return "the jobs submitted before it to end"
-    saving = tx.records(Task, "tasks", "session = ? AND kind = 'checkpoint'", session.id)
+    saving = tx.value(_CHECKPOINT_TASK, session=session.id)
     return "a checkpoint of the session's writes" if saving and not session.demand else None
 
 

@@ -1,9 +1,14 @@
 """The log of unsaved writes, and the checkpoints that cut it short."""
 
+from sqlalchemy import delete, select
+
 from graphmill_models.api.protocol import LoggedWrite, Save
 from graphmill_models.api.variables import CheckpointInfo, Checkpoints, Values
+from graphmill_models.sql.tables import LOG, MANIFESTS, SESSIONS
+from graphmill_scheduler.db.packing import pack, storable, unpack
 from graphmill_scheduler.db.rows import Session
-from graphmill_scheduler.db.transactions import Transaction, pack, storable, unpack
+from graphmill_scheduler.db.statements import Query, Statement, given, param
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.sessions import definitions, events, manifests, sessions, variables
 from graphmill_scheduler.sessions.manifests import Manifest
 from graphmill_scheduler.tenants import blobs
@@ -11,12 +16,32 @@ from graphmill_scheduler.tenants import blobs
 AUTOMATIC_KEPT = 3
 REPLAY_ATTEMPTS = 3
 
+_LOG = Statement(select(LOG.c.body).where(given(LOG.c.session)).order_by(LOG.c.job))
+_LOGGED_WRITE = Statement(select(LOG.c.job).where(given(LOG.c.session, LOG.c.job)))
+_LOGGED_REVISIONS = Statement(select(LOG.c.revision).where(given(LOG.c.session)).distinct())
+_TRUNCATE = Statement(
+    delete(LOG).where(given(LOG.c.session), LOG.c.job <= param("write_id")).returning(LOG.c.id)
+)
+_OVERDUE = Query(
+    Session, select(SESSIONS).where(SESSIONS.c.unsaved_since < param("since"), ~SESSIONS.c.save_due)
+)
+_AUTOMATIC = Statement(
+    select(MANIFESTS.c.id)
+    .where(given(MANIFESTS.c.session), MANIFESTS.c.automatic)
+    .order_by(MANIFESTS.c.id.desc())
+)
+_CHECKPOINTS = Statement(
+    select(*MANIFESTS.c["name", "version", "automatic", "created_at", "size"])
+    .where(given(MANIFESTS.c.session), MANIFESTS.c.name.is_not(None))
+    .order_by(MANIFESTS.c.id)
+)
+
 
 def append(tx: Transaction, session: Session, entry: LoggedWrite) -> None:
     """A writer has succeeded, and is now the session's last write."""
     number = tx.next_serial()
     tx.put(
-        "log",
+        LOG,
         id=number,
         session=session.id,
         job=entry.work.id,
@@ -31,7 +56,7 @@ def append(tx: Transaction, session: Session, entry: LoggedWrite) -> None:
 
 
 def log(tx: Transaction, session: Session) -> list[LoggedWrite]:
-    bodies = tx.column("SELECT body FROM log WHERE session = ? ORDER BY job", session.id)
+    bodies = tx.column(_LOG, session=session.id)
     return [unpack(LoggedWrite, body) for body in bodies]
 
 
@@ -39,15 +64,21 @@ def replay_memory(tx: Transaction, session: Session) -> int:
     """The least that a worker must hold to take over the session's unsaved writes."""
     if session.home or not session.unsaved:
         return 0
-    revisions = tx.column("SELECT DISTINCT revision FROM log WHERE session = ?", session.id)
+    revisions = tx.column(_LOGGED_REVISIONS, session=session.id)
     return max((definitions.of(tx, revision).memory for revision in revisions), default=0)
 
 
-def truncate(tx: Transaction, session: Session, covers: int) -> None:
-    sql = "DELETE FROM log WHERE session = ? AND job <= ? RETURNING id"
-    dropped = tx.column(sql, session.id, covers)
+def mark_overdue(tx: Transaction, seconds: float) -> None:
+    """Asks for a checkpoint of each session that has had an unsaved write for so long."""
+    for session in tx.select(_OVERDUE, since=tx.now - seconds):
+        session.save_due = True
+        tx.changed_sessions.add(session.id)
+
+
+def truncate(tx: Transaction, session: Session, write_id: int) -> None:
+    dropped = tx.column(_TRUNCATE, session=session.id, write_id=write_id)
     blobs.release(tx, dropped)
-    session.saved_write = covers
+    session.saved_write = write_id
     session.unsaved -= len(dropped)
     session.unsaved_since = tx.now if session.unsaved else None
     session.save_due = False
@@ -60,8 +91,9 @@ def save(tx: Transaction, worker: str, message: Save) -> bool:
         return False
     if message.saved_write_id == session.saved_write:
         return True
-    sql = "SELECT 1 FROM log WHERE session = ? AND job = ?"
-    if session.home != worker or tx.value(sql, session.id, message.saved_write_id) is None:
+    if session.home != worker or not tx.value(
+        _LOGGED_WRITE, session=session.id, job=message.saved_write_id
+    ):
         return False
     blobs.require(tx, session.tenant, Manifest(message.variables, message.trainers).blobs())
     old = manifests.current(tx, session)
@@ -69,7 +101,7 @@ def save(tx: Transaction, worker: str, message: Save) -> bool:
     truncate(tx, session, message.saved_write_id)
     manifests.install(tx, session, new)
     keep_automatic(tx, session, new)
-    tx.stirred.add(session.id)
+    tx.changed_sessions.add(session.id)
     return True
 
 
@@ -84,8 +116,7 @@ def keep_automatic(tx: Transaction, session: Session, manifest: Manifest) -> str
     name = f"auto-{session.saved_version}"
     if manifests.number_of(tx, session, name) is None:
         keep(tx, session, manifest, name, automatic=True)
-        sql = "SELECT id FROM manifests WHERE session = ? AND automatic ORDER BY id DESC"
-        manifests.drop(tx, tx.column(sql, session.id)[AUTOMATIC_KEPT:])
+        manifests.drop(tx, tx.column(_AUTOMATIC, session=session.id)[AUTOMATIC_KEPT:])
     return name
 
 
@@ -102,11 +133,7 @@ def replay_failed(tx: Transaction, session: Session, reason: str) -> None:
 
 
 def listing(tx: Transaction, tenant: str, name: str) -> Checkpoints:
-    rows = tx.tuples(
-        "SELECT name, version, automatic, created_at, size FROM manifests "
-        "WHERE session = ? AND name IS NOT NULL ORDER BY id",
-        sessions.find(tx, tenant, name).id,
-    )
+    rows = tx.tuples(_CHECKPOINTS, session=sessions.find(tx, tenant, name).id)
     return Checkpoints([CheckpointInfo(name, n, v, bool(a), at, b) for n, v, a, at, b in rows])
 
 

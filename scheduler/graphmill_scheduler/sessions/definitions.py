@@ -2,33 +2,63 @@
 
 from typing import cast
 
+from sqlalchemy import delete, exists, select
+
 from graphmill_models.api import protocol
 from graphmill_models.errors import NotFound
+from graphmill_models.sql.tables import (
+    DEFINITIONS,
+    LOG,
+    REVISIONS,
+    TASKS,
+)
+from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Revision, Session
-from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_scheduler.db.statements import Query, Statement, among, given
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.policy.definitions import Definition
 from graphmill_scheduler.tenants import blobs
 
 _REMEMBERED = 512
 
+_BODY = Statement(select(DEFINITIONS.c.body).where(given(DEFINITIONS.c.revision)))
+_DROP = Statement(delete(DEFINITIONS).where(among(DEFINITIONS.c.revision, "revisions")))
+_UNNEEDED = Query(
+    Revision,
+    select(REVISIONS).where(
+        REVISIONS.c.retired,
+        ~REVISIONS.c.dropped,
+        REVISIONS.c.pending == 0,
+        ~exists().where(TASKS.c.revision == REVISIONS.c.id),
+        ~exists().where(LOG.c.session == REVISIONS.c.session, LOG.c.revision == REVISIONS.c.id),
+    ),
+)
+
 
 def add(tx: Transaction, session: Session, name: str, definition: Definition) -> int:
     """Gives the id of the new revision."""
     number = tx.insert(Revision(tx.next_serial(), session.id, name)).id
-    tx.put("definitions", revision=number, body=pack(definition))
+    tx.put(DEFINITIONS, revision=number, body=pack(definition))
     blobs.refer(tx, session.tenant, number, [definition.upload.graph])
     return number
 
 
 def drop(tx: Transaction, revisions: list[int]) -> None:
-    tx.run("DELETE FROM definitions WHERE revision IN (?*)", revisions)
+    tx.run(_DROP, revisions=revisions)
     blobs.release(tx, revisions)
+
+
+def drop_retired(tx: Transaction) -> None:
+    """A removed graph is kept while a job or a log entry needs it. Its name stays, for listings."""
+    for revision in tx.select(_UNNEEDED):
+        revision.dropped = True
+        drop(tx, [revision.id])
 
 
 def of(tx: Transaction, revision: int) -> Definition:
     if (known := tx.memo.get(revision)) is not None:
         return cast(Definition, known)
-    body = tx.value("SELECT body FROM definitions WHERE revision = ?", revision)
+    body = tx.value(_BODY, revision=revision)
     if body is None:
         raise NotFound(f"the graph with revision {revision} has been removed")
     definition = unpack(Definition, body)

@@ -3,11 +3,17 @@
 from itertools import chain
 
 from msgspec import Struct
+from sqlalchemy import delete, select
 
 from graphmill_models.errors import Conflict, NotFound
+from graphmill_models.sql.tables import (
+    MANIFESTS,
+)
 from graphmill_models.tensors import Tensors, blob_sizes
+from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Session
-from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_scheduler.db.statements import Statement, among, given
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.tenants import blobs
 
 
@@ -20,8 +26,15 @@ class Manifest(Struct, frozen=True):
         return blob_sizes(chain.from_iterable(part.values() for part in parts))
 
 
+_named = given(MANIFESTS.c.session, MANIFESTS.c.name)
+_BODY = Statement(select(MANIFESTS.c.body).where(given(MANIFESTS.c.id)))
+_NAMED_BODY = Statement(select(MANIFESTS.c.body).where(_named))
+_NAMED_ID = Statement(select(MANIFESTS.c.id).where(_named))
+_DROP = Statement(delete(MANIFESTS).where(among(MANIFESTS.c.id, "ids")))
+
+
 def current(tx: Transaction, session: Session) -> Manifest:
-    body = tx.value("SELECT body FROM manifests WHERE id = ?", session.manifest)
+    body = tx.value(_BODY, id=session.manifest)
     return unpack(Manifest, body) if body else Manifest()
 
 
@@ -39,7 +52,7 @@ def store(
 ) -> int:
     number, sizes = tx.next_serial(), manifest.blobs()
     tx.put(
-        "manifests",
+        MANIFESTS,
         id=number,
         session=session.id,
         name=name,
@@ -54,18 +67,17 @@ def store(
 
 
 def drop(tx: Transaction, numbers: list[int]) -> None:
-    tx.run("DELETE FROM manifests WHERE id IN (?*)", numbers)
+    tx.run(_DROP, ids=numbers)
     blobs.release(tx, numbers)
 
 
 def number_of(tx: Transaction, session: Session, name: str) -> int | None:
-    sql = "SELECT id FROM manifests WHERE session = ? AND name = ?"
-    number: int | None = tx.value(sql, session.id, name)
+    number: int | None = tx.value(_NAMED_ID, session=session.id, name=name)
     return number
 
 
 def named(tx: Transaction, session: Session, name: str) -> Manifest:
-    body = tx.value("SELECT body FROM manifests WHERE session = ? AND name = ?", session.id, name)
+    body = tx.value(_NAMED_BODY, session=session.id, name=name)
     if body is None:
         raise NotFound(f"the session {session.name!r} has no checkpoint named {name!r}")
     return unpack(Manifest, body)

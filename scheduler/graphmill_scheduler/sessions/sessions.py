@@ -1,6 +1,8 @@
-"""Opening, describing and deleting sessions."""
+"""Finding, opening and describing sessions, and their dumps and streams."""
 
 from typing import Any
+
+from sqlalchemy import delete, func, select
 
 from graphmill_models import options
 from graphmill_models.api.sessions import ListSessions, OpenSession, SessionInfo, Sessions
@@ -8,11 +10,51 @@ from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.ids import check_name
 from graphmill_models.jobs import Dump, parse_steps
 from graphmill_models.options import SessionOptions
-from graphmill_scheduler.db.rows import Graph, Session, Task
-from graphmill_scheduler.db.transactions import Transaction, pack, unpack
+from graphmill_models.sql.tables import (
+    GRAPHS,
+    RESIDENTS,
+    REVISIONS,
+    SESSIONS,
+    STREAMS,
+    TASKS,
+)
+from graphmill_scheduler.db.packing import pack, unpack
+from graphmill_scheduler.db.rows import Graph, Session
+from graphmill_scheduler.db.statements import (
+    Query,
+    Statement,
+    given,
+    insert_if_absent,
+    param,
+)
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.policy import globs
 from graphmill_scheduler.sessions import definitions
 from graphmill_scheduler.tenants import tenants
+
+_PAGE = Query(
+    Session,
+    select(SESSIONS)
+    .where(given(SESSIONS.c.tenant), SESSIONS.c.name > param("after"))
+    .order_by(SESSIONS.c.name)
+    .limit(param("limit")),
+)
+_GRAPHS = Query(Graph, select(GRAPHS).where(given(GRAPHS.c.session)).order_by(GRAPHS.c.name))
+_RESIDENT_ON = Statement(select(RESIDENTS.c.worker).where(given(RESIDENTS.c.session)))
+
+_stream = given(STREAMS.c.session, STREAMS.c.name)
+_STREAM = Statement(select(STREAMS.c.name).where(_stream))
+_OPEN_STREAM = insert_if_absent(STREAMS)
+_CLOSE_STREAM = Statement(delete(STREAMS).where(_stream))
+
+_FIRST_BUILDS = Statement(
+    select(func.count(REVISIONS.c.id)).where(given(REVISIONS.c.session), REVISIONS.c.building)
+)
+_RUNNING_FIRST_BUILDS = Statement(
+    select(func.count(TASKS.c.id)).where(
+        given(TASKS.c.session), TASKS.c.kind == "build", TASKS.c.barrier
+    )
+)
 
 
 def find(tx: Transaction, tenant: str, name: str) -> Session:
@@ -34,6 +76,10 @@ def find_graph(tx: Transaction, session: Session, name: str) -> Graph:
     return graph
 
 
+def graphs_of(tx: Transaction, session: Session) -> list[Graph]:
+    return tx.select(_GRAPHS, session=session.id)
+
+
 def own_options(session: Session) -> SessionOptions:
     return unpack(SessionOptions, session.options)
 
@@ -43,10 +89,10 @@ def setting(session: Session, name: str) -> Any:
     return getattr(options.DEFAULTS, name) if value is None else value
 
 
-def create(tx: Transaction, tenant: str, name: str, given: SessionOptions) -> Session:
+def create(tx: Transaction, tenant: str, name: str, chosen: SessionOptions) -> Session:
     tenants.ensure(tx, tenant)
     check_name("session", name)
-    return tx.insert(Session(tx.next_serial(), tenant, name, pack(given), tx.now))
+    return tx.insert(Session(tx.next_serial(), tenant, name, pack(chosen), tx.now))
 
 
 def open(tx: Transaction, tenant: str, name: str, request: OpenSession) -> SessionInfo:
@@ -65,8 +111,7 @@ def describe(tx: Transaction, tenant: str, name: str) -> SessionInfo:
 
 
 def listing(tx: Transaction, tenant: str, request: ListSessions) -> Sessions:
-    where = "tenant = ? AND name > ? ORDER BY name LIMIT ?"
-    found = tx.select(Session, where, tenant, request.after or "", request.limit)
+    found = tx.select(_PAGE, tenant=tenant, after=request.after or "", limit=request.limit)
     page = [_info(tx, session) for session in found]
     return Sessions(page, page[-1].name if len(page) == request.limit else None)
 
@@ -74,30 +119,13 @@ def listing(tx: Transaction, tenant: str, request: ListSessions) -> Sessions:
 def pause(tx: Transaction, tenant: str, name: str, paused: bool) -> SessionInfo:
     session = find(tx, tenant, name)
     session.paused = paused
-    tx.stirred.add(session.id)
+    tx.changed_sessions.add(session.id)
     return _info(tx, session)
-
-
-def delete(tx: Transaction, tenant: str, name: str) -> None:
-    """It is gone at once for everyone. A sweep removes its data a little at a time."""
-    if (session := tx.named(Session, "tenant", tenant, name)) is None:
-        return
-    tenants.ensure(tx, tenant).waiting -= session.queued
-    session.state, session.name = "deleted", None
-    session.queued = session.running = session.unsaved = 0
-    session.demand = session.home = session.unsaved_since = None
-    tx.renamed()
-    for task in tx.select(Task, "session = ?", session.id):
-        tx.effects.nudged.add(task.worker)
-        tx.delete(task)
-    tx.effects.forgot = True
-    nudge_residents(tx, session)
 
 
 def nudge_residents(tx: Transaction, session: Session) -> None:
     """Has the workers that hold any of the session ask what they may release."""
-    sql = "SELECT worker FROM residents WHERE session = ?"
-    tx.effects.nudged.update(tx.column(sql, session.id))
+    tx.effects.nudged.update(tx.column(_RESIDENT_ON, session=session.id))
 
 
 def set_dump(tx: Transaction, tenant: str, name: str, dump: Dump | None) -> None:
@@ -112,38 +140,32 @@ def _check_dump(tx: Transaction, session: Session, dump: Dump) -> None:
         parse_steps(dump.steps)
     graphs = [find_graph(tx, session, graph) for graph in dump.graphs or ()]
     if dump.layers:
-        graphs = graphs or tx.select(Graph, "session = ?", session.id)
+        graphs = graphs or graphs_of(tx, session)
         layers = {name for g in graphs for name in definitions.of(tx, g.revision).upload.layers}
         globs.select("layers", dump.layers, {name: [name] for name in sorted(layers)})
 
 
 def open_stream(tx: Transaction, tenant: str, name: str, stream: str) -> None:
-    tx.run(
-        "INSERT INTO streams (session, name) VALUES (?, ?) ON CONFLICT DO NOTHING",
-        find_open(tx, tenant, name).id,
-        check_name("stream", stream),
-    )
+    session = find_open(tx, tenant, name)
+    tx.run(_OPEN_STREAM, session=session.id, name=check_name("stream", stream))
 
 
 def close_stream(tx: Transaction, tenant: str, name: str, stream: str) -> None:
     session = find(tx, tenant, name)
-    tx.run("DELETE FROM streams WHERE session = ? AND name = ?", session.id, stream)
+    tx.run(_CLOSE_STREAM, session=session.id, name=stream)
     nudge_residents(tx, session)
 
 
 def has_stream(tx: Transaction, session: int, stream: str) -> bool:
-    sql = "SELECT 1 FROM streams WHERE session = ? AND name = ?"
-    return tx.value(sql, session, stream) is not None
+    return tx.value(_STREAM, session=session, name=stream) is not None
 
 
 def _first_builds(tx: Transaction, session: Session) -> tuple[int, int]:
     """How many are queued, and how many running. They are jobs that no user sees."""
     if not session.queued and not session.running:
         return 0, 0
-    tx.flush()
-    both = tx.value("SELECT count(*) FROM revisions WHERE session = ? AND building", session.id)
-    sql = "SELECT count(*) FROM tasks WHERE session = ? AND kind = 'build' AND barrier"
-    running = tx.value(sql, session.id)
+    both = tx.value(_FIRST_BUILDS, session=session.id)
+    running = tx.value(_RUNNING_FIRST_BUILDS, session=session.id)
     return both - running, running
 
 

@@ -1,18 +1,31 @@
 """A session's variables: their declarations and formats. Their values are in its manifest."""
 
+from sqlalchemy import select, update
+
 from graphmill_models.api.protocol import Format
 from graphmill_models.api.variables import VariableInfo, Variables
 from graphmill_models.errors import InvalidInput, NotFound
+from graphmill_models.sql.tables import VARIABLES
 from graphmill_models.tensors import Tensors
 from graphmill_scheduler.db.rows import Graph, Session, Variable
+from graphmill_scheduler.db.statements import Query, Statement, among, given, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.policy import formats, globs
 from graphmill_scheduler.sessions import definitions, sessions
 
+_VARIABLES = Query(
+    Variable, select(VARIABLES).where(given(VARIABLES.c.session)).order_by(VARIABLES.c.id)
+)
+_STAMP = Statement(
+    update(VARIABLES)
+    .where(given(VARIABLES.c.session), among(VARIABLES.c.name, "names"))
+    .values(params("version"))
+)
+
 
 def of(tx: Transaction, session: Session) -> dict[str, Variable]:
     """Constants too."""
-    return {v.name: v for v in tx.select(Variable, "session = ? ORDER BY id", session.id)}
+    return {v.name: v for v in tx.select(_VARIABLES, session=session.id)}
 
 
 def public(tx: Transaction, session: Session) -> dict[str, Variable]:
@@ -112,12 +125,11 @@ def change_formats(tx: Transaction, session: Session, changes: dict[str, Format]
         variable.layout, variable.resident_dtype = new.layout, new.dtype
         variable.changes += 1
     session.formats += 1
-    for graph in tx.select(Graph, "session = ?", session.id):
+    for graph in sessions.graphs_of(tx, session):
         if changes.keys() & set(definitions.of(tx, graph.revision).bindings.values()):
             graph.marked = session.formats
 
 
 def stamp(tx: Transaction, session: Session, names: list[str]) -> None:
     """Notes that the session's latest write changed these variables."""
-    sql = "UPDATE variables SET version = ? WHERE session = ? AND name IN (?*)"
-    tx.run(sql, session.version, session.id, names)
+    tx.run(_STAMP, session=session.id, names=names, version=session.version)

@@ -10,10 +10,23 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import asdict
+from sqlalchemy import and_, case, delete, exists, select, update
 
 from graphmill_models.errors import InvalidInput, NotFound, Overloaded
 from graphmill_models.limits import size_text
+from graphmill_models.sql.tables import (
+    BLOBS,
+    REFS,
+)
 from graphmill_models.tensors import Digest, Tensor, blob_sizes
+from graphmill_scheduler.db.statements import (
+    Query,
+    Statement,
+    among,
+    given,
+    insert_if_absent,
+    param,
+)
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.tenants import tenants
 
@@ -23,8 +36,6 @@ HOLD_SECONDS = 3600.0
 LINGER_SECONDS = 60.0
 """How long a blob outlives its last reference, for those who are just about to read it."""
 
-_BLOB = "tenant = ? AND digest = ? AND ready"
-
 
 class Blob(Struct):
     location: str
@@ -33,27 +44,56 @@ class Blob(Struct):
     size: int
 
 
+_here = given(BLOBS.c.location)
+_by_digest = and_(given(BLOBS.c.tenant, BLOBS.c.digest), BLOBS.c.ready)
+_by_digests = and_(given(BLOBS.c.tenant), among(BLOBS.c.digest, "digests"), BLOBS.c.ready)
+_is_referred_to = exists().where(REFS.c.tenant == BLOBS.c.tenant, REFS.c.digest == BLOBS.c.digest)
+
+_ANY = Statement(select(BLOBS.c.location).limit(1))
+_STORED = Query(Blob, select(BLOBS).where(_by_digest))
+_AT = Query(Blob, select(BLOBS).where(_here))
+_SIZES = Statement(select(*BLOBS.c["digest", "size"]).where(_by_digests))
+_DUE = Statement(
+    select(BLOBS.c.location, and_(BLOBS.c.ready, _is_referred_to))
+    .where(BLOBS.c.due <= param("now"))
+    .limit(param("limit"))
+)
+_HOLD = Statement(
+    update(BLOBS)
+    .where(_by_digests)
+    .values(offered_until=param("until"), due=param("until"))
+    .returning(BLOBS.c.digest)
+)
+_CONFIRM = Statement(update(BLOBS).where(_here).values(ready=True, due=param("due")))
+_EMPTY = Statement(update(BLOBS).where(_here).values(size=0))
+_KEEP = Statement(update(BLOBS).where(_here).values(due=None))
+_LINGER = Statement(
+    update(BLOBS)
+    .where(_by_digest)
+    .values(
+        due=case((BLOBS.c.offered_until > param("due"), BLOBS.c.offered_until), else_=param("due"))
+    )
+)
+_DISCARD = Statement(delete(BLOBS).where(_here).returning(BLOBS.c.tenant, BLOBS.c.size))
+_REFER = insert_if_absent(REFS)
+_RELEASE = Statement(
+    delete(REFS).where(among(REFS.c.owner, "owners")).returning(REFS.c.tenant, REFS.c.digest)
+)
+
+
 def locate(tx: Transaction, tenant: str, digest: Digest) -> Blob:
-    for blob in tx.records(Blob, "blobs", _BLOB, tenant, digest):
+    for blob in tx.select(_STORED, tenant=tenant, digest=digest):
         return blob
     raise NotFound(f"no blob has the hash {digest}; upload it first")
 
 
 def any_stored(tx: Transaction) -> bool:
-    return tx.value("SELECT 1 FROM blobs LIMIT 1") is not None
+    return tx.value(_ANY) is not None
 
 
 def offer(tx: Transaction, tenant: str, digests: list[Digest]) -> list[Digest]:
     """Holds those that are stored, and gives those that are not."""
-    until = tx.now + HOLD_SECONDS
-    held = tx.column(
-        "UPDATE blobs SET offered_until = ?, due = ? "
-        "WHERE tenant = ? AND digest IN (?*) AND ready RETURNING digest",
-        until,
-        until,
-        tenant,
-        digests,
-    )
+    held = tx.column(_HOLD, tenant=tenant, digests=digests, until=tx.now + HOLD_SECONDS)
     return sorted(set(digests) - set(held))
 
 
@@ -76,8 +116,8 @@ def incoming(digest: Digest, upload: str) -> str:
 
 
 def expected(tx: Transaction, tenant: str, location: str) -> Blob | None:
-    found = tx.records(Blob, "blobs", "location = ? AND tenant = ? AND size > 0", location, tenant)
-    return found[0] if found else None
+    found = tx.select(_AT, location=location)
+    return next((blob for blob in found if blob.tenant == tenant and blob.size), None)
 
 
 def dismiss(tx: Transaction, tenant: str, location: str) -> None:
@@ -87,7 +127,7 @@ def dismiss(tx: Transaction, tenant: str, location: str) -> None:
     """
     if blob := expected(tx, tenant, location):
         tenants.ensure(tx, tenant).stored_bytes -= blob.size
-        tx.run("UPDATE blobs SET size = 0 WHERE location = ?", location)
+        tx.run(_EMPTY, location=location)
         tx.effects.garbage.append(location)
 
 
@@ -101,21 +141,20 @@ def _insert(tx: Transaction, blob: Blob, metered: bool) -> None:
             retry_after=30,
         )
     account.stored_bytes += size
-    tx.put("blobs", **asdict(blob), ready=False, offered_until=0.0, due=tx.now + HOLD_SECONDS)
+    tx.put(BLOBS, **asdict(blob), ready=False, offered_until=0.0, due=tx.now + HOLD_SECONDS)
 
 
 def confirm(tx: Transaction, location: str) -> bool:
     """The object is durable, and has its hash. False if the upload outlasted its reservation."""
-    found = tx.records(Blob, "blobs", "location = ?", location)
+    found = tx.select(_AT, location=location)
     if not found:
         tx.effects.garbage.append(location)
         return False
     [blob] = found
-    stored = tx.value(f"SELECT location FROM blobs WHERE {_BLOB}", blob.tenant, blob.digest)
-    if stored is None:
-        due = tx.now + HOLD_SECONDS
-        tx.run("UPDATE blobs SET ready = true, due = ? WHERE location = ?", due, location)
-    elif stored != location:
+    stored = tx.select(_STORED, tenant=blob.tenant, digest=blob.digest)
+    if not stored:
+        tx.run(_CONFIRM, location=location, due=tx.now + HOLD_SECONDS)
+    elif stored[0].location != location:
         offer(tx, blob.tenant, [blob.digest])
         discard(tx, location)
     return True
@@ -123,15 +162,13 @@ def confirm(tx: Transaction, location: str) -> bool:
 
 def discard(tx: Transaction, location: str) -> None:
     """Drops a failed upload or a damaged blob. References stay, so a new upload heals them."""
-    sql = "DELETE FROM blobs WHERE location = ? RETURNING tenant, size"
-    for tenant, size in tx.tuples(sql, location):
+    for tenant, size in tx.tuples(_DISCARD, location=location):
         tenants.ensure(tx, tenant).stored_bytes -= size
         tx.effects.garbage.append(location)
 
 
 def require(tx: Transaction, tenant: str, sizes: Mapping[Digest, int]) -> None:
-    sql = "SELECT digest, size FROM blobs WHERE tenant = ? AND digest IN (?*) AND ready"
-    stored = dict(tx.tuples(sql, tenant, list(sizes))) if sizes else {}
+    stored = dict(tx.tuples(_SIZES, tenant=tenant, digests=list(sizes))) if sizes else {}
     for digest, size in sizes.items():
         if digest not in stored:
             raise InvalidInput(f"no blob has the hash {digest}; upload it first")
@@ -140,9 +177,9 @@ def require(tx: Transaction, tenant: str, sizes: Mapping[Digest, int]) -> None:
 
 
 def refer(tx: Transaction, tenant: str, owner: int, digests: Iterable[Digest]) -> None:
-    if rows := [(owner, digest, tenant) for digest in digests]:
-        sql = "INSERT INTO refs (owner, digest, tenant) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-        tx.run_many(sql, rows)
+    tx.run_many(
+        _REFER, [{"owner": owner, "digest": digest, "tenant": tenant} for digest in digests]
+    )
 
 
 def keep(tx: Transaction, tenant: str, owner: int, tensors: Iterable[Tensor]) -> None:
@@ -150,28 +187,17 @@ def keep(tx: Transaction, tenant: str, owner: int, tensors: Iterable[Tensor]) ->
 
 
 def release(tx: Transaction, owners: list[int]) -> None:
-    freed = set(tx.tuples("DELETE FROM refs WHERE owner IN (?*) RETURNING tenant, digest", owners))
-    if freed:
-        due = tx.now + LINGER_SECONDS
-        tx.run_many(
-            "UPDATE blobs SET due = CASE WHEN offered_until > ? THEN offered_until ELSE ? END "
-            f"WHERE {_BLOB}",
-            [(due, due, *blob) for blob in freed],
-        )
+    freed = set(tx.tuples(_RELEASE, owners=owners)) if owners else ()
+    due = tx.now + LINGER_SECONDS
+    tx.run_many(_LINGER, [{"tenant": t, "digest": digest, "due": due} for t, digest in freed])
 
 
 def collect(tx: Transaction, limit: int) -> int:
     """Looks at blobs that may have lost their last reference, and says at how many."""
-    due = tx.tuples(
-        "SELECT location, ready AND EXISTS "
-        "(SELECT 1 FROM refs WHERE refs.tenant = blobs.tenant AND refs.digest = blobs.digest) "
-        "FROM blobs WHERE due <= ? LIMIT ?",
-        tx.now,
-        limit,
-    )
+    due = tx.tuples(_DUE, now=tx.now, limit=limit)
     for location, wanted in due:
         if wanted:
-            tx.run("UPDATE blobs SET due = NULL WHERE location = ?", location)
+            tx.run(_KEEP, location=location)
         else:
             discard(tx, location)
     return len(due)

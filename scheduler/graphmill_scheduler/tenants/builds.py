@@ -1,27 +1,35 @@
 """The fleet's cache of compiled builds. They are native code, so only workers reach it."""
 
+from sqlalchemy import delete, update
+
+from graphmill_models.sql.tables import BUILDS
 from graphmill_models.tensors import Digest
+from graphmill_scheduler.db.statements import Statement, given, param, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.tenants import blobs
 
 KEEP_SECONDS = 30 * 24 * 3600.0
 
+_by_key = given(BUILDS.c.tenant, BUILDS.c.key)
+_USE = Statement(update(BUILDS).where(_by_key).values(params("used_at")).returning(BUILDS.c.digest))
+_DROP = Statement(delete(BUILDS).where(_by_key).returning(BUILDS.c.id))
+_DROP_UNUSED = Statement(
+    delete(BUILDS).where(BUILDS.c.used_at < param("since")).returning(BUILDS.c.id)
+)
+
 
 def find(tx: Transaction, tenant: str, key: str) -> Digest | None:
-    sql = "UPDATE builds SET used_at = ? WHERE tenant = ? AND key = ? RETURNING digest"
-    found: Digest | None = tx.value(sql, tx.now, tenant, key)
+    found: Digest | None = tx.value(_USE, tenant=tenant, key=key, used_at=tx.now)
     return found
 
 
 def share(tx: Transaction, tenant: str, key: str, digest: Digest) -> None:
     blobs.locate(tx, tenant, digest)
-    sql = "DELETE FROM builds WHERE tenant = ? AND key = ? RETURNING id"
-    blobs.release(tx, tx.column(sql, tenant, key))
+    blobs.release(tx, tx.column(_DROP, tenant=tenant, key=key))
     number = tx.next_serial()
-    tx.put("builds", id=number, tenant=tenant, key=key, digest=digest, used_at=tx.now)
+    tx.put(BUILDS, id=number, tenant=tenant, key=key, digest=digest, used_at=tx.now)
     blobs.refer(tx, tenant, number, [digest])
 
 
 def expire(tx: Transaction) -> None:
-    sql = "DELETE FROM builds WHERE used_at < ? RETURNING id"
-    blobs.release(tx, tx.column(sql, tx.now - KEEP_SECONDS))
+    blobs.release(tx, tx.column(_DROP_UNUSED, since=tx.now - KEEP_SECONDS))

@@ -3,13 +3,26 @@
 import hashlib
 import secrets
 
+from sqlalchemy import delete, select
+
 from graphmill_models.api.fleet import CreateToken, SetTenant, TenantInfo, TokenInfo
 from graphmill_models.errors import NotFound
 from graphmill_models.ids import check_name
+from graphmill_models.sql.tables import (
+    TENANTS,
+    TOKENS,
+)
 from graphmill_scheduler.db.rows import Tenant
+from graphmill_scheduler.db.statements import Query, Statement, given
 from graphmill_scheduler.db.transactions import Transaction
 
-_TOKEN = "SELECT id, tenant, role, label, created_at FROM tokens"
+_TENANTS = Query(Tenant, select(TENANTS).order_by(TENANTS.c.name))
+
+_tokens = select(*TOKENS.c["id", "tenant", "role", "label", "created_at"])
+_TOKENS = Statement(_tokens.order_by(TOKENS.c.created_at))
+_TOKEN = Statement(_tokens.where(given(TOKENS.c.hash)))
+_ANY_TOKEN = Statement(select(TOKENS.c.id).limit(1))
+_REVOKE = Statement(delete(TOKENS).where(given(TOKENS.c.id)))
 
 
 def ensure(tx: Transaction, name: str) -> Tenant:
@@ -25,36 +38,32 @@ def configure(tx: Transaction, name: str, request: SetTenant) -> TenantInfo:
 
 
 def listing(tx: Transaction) -> list[TenantInfo]:
-    return [_describe(tenant) for tenant in tx.select(Tenant, "true ORDER BY name")]
+    return [_describe(tenant) for tenant in tx.select(_TENANTS)]
 
 
 def create_token(tx: Transaction, request: CreateToken) -> TokenInfo:
     ensure(tx, request.tenant)
     token_id, secret = secrets.token_hex(6), "gm_" + secrets.token_urlsafe(32)
-    row = (token_id, request.tenant, request.role, request.label, tx.now)
-    tx.run(
-        "INSERT INTO tokens (id, tenant, role, label, created_at, hash) VALUES (?, ?, ?, ?, ?, ?)",
-        *row,
-        _hash(secret),
-    )
-    return TokenInfo(*row, secret)
+    row = {"id": token_id, "tenant": request.tenant, "role": request.role, "label": request.label}
+    tx.put(TOKENS, **row, created_at=tx.now, hash=_hash(secret))
+    return TokenInfo(token_id, request.tenant, request.role, request.label, tx.now, secret)
 
 
 def find_token(tx: Transaction, secret: str) -> TokenInfo | None:
-    rows = tx.tuples(f"{_TOKEN} WHERE hash = ?", _hash(secret))
+    rows = tx.tuples(_TOKEN, hash=_hash(secret))
     return TokenInfo(*rows[0]) if rows else None
 
 
 def tokens(tx: Transaction) -> list[TokenInfo]:
-    return [TokenInfo(*row) for row in tx.tuples(f"{_TOKEN} ORDER BY created_at")]
+    return [TokenInfo(*row) for row in tx.tuples(_TOKENS)]
 
 
 def any_token(tx: Transaction) -> bool:
-    return tx.value("SELECT 1 FROM tokens LIMIT 1") is not None
+    return tx.value(_ANY_TOKEN) is not None
 
 
 def revoke_token(tx: Transaction, token_id: str) -> None:
-    if not tx.run("DELETE FROM tokens WHERE id = ?", token_id).rowcount:
+    if not tx.run(_REVOKE, id=token_id):
         raise NotFound("no token has that id; `graphmill tokens` lists them")
 
 

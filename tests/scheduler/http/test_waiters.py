@@ -12,6 +12,7 @@ from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.graph import graphs
 from graphmill_models.ids import job_number
 from graphmill_models.tensors import Tensor
+from graphmill_scheduler.commands import deletion
 from graphmill_scheduler.commands import graphs as stored_graphs
 from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.jobs import cancellations, submissions
@@ -23,6 +24,7 @@ from graphmill_scheduler.queries import jobs
 from graphmill_scheduler.sessions import sessions
 from graphmill_scheduler.tenants import blobs, tenants
 from tests.scheduler.http.scripted import echo_graph
+from tests.scheduler.store.stage import plain
 
 FOREVER = 3600
 
@@ -50,7 +52,10 @@ class Counted(Database):
 
 @asynccontextmanager
 async def scheduler(url):
-    with closing(Counted(url)) as database, closing(Commits(database)) as commits:
+    with (
+        closing(Counted(url)) as database,
+        closing(Commits(database, lambda effects: None)) as commits,
+    ):
         waiters = Waiters(commits)
         commits.listeners.append(waiters.on_commit)
         with closing(Notices(database, waiters.on_notice)):
@@ -127,7 +132,7 @@ def test_deleting_a_session_ends_its_polls_and_its_remembered_results(url):
             ended, waiting = await commits.write(submit, 2)
             await commits.write(cancellations.cancel, "t", ended)
             poll = await asleep(database, waiters.results("t", [job_number(waiting)], FOREVER))
-            await commits.write(sessions.delete, "t", "s")
+            await commits.write(deletion.delete_session, "t", "s")
             with pytest.raises(NotFound):
                 await poll
             with pytest.raises(NotFound):
@@ -139,7 +144,7 @@ def test_deleting_a_session_ends_its_polls_and_its_remembered_results(url):
 def test_a_commit_on_one_scheduler_wakes_polls_on_another(postgres_url):
     def listeners(tx):
         here = "datname = current_database() AND query = 'LISTEN graphmill'"
-        return tx.value(f"SELECT count(*) FROM pg_stat_activity WHERE {here}")
+        return tx.value(plain(f"SELECT count(*) FROM pg_stat_activity WHERE {here}"))
 
     async def scenario():
         async with (

@@ -7,9 +7,9 @@ from graphmill_scheduler.policy.placement import (
     SLOTS,
     Demand,
     Hardware,
-    Seat,
     Share,
     Snapshot,
+    WorkerLoad,
     place,
 )
 from tests.mutations import seeded
@@ -18,35 +18,35 @@ CPU, GPU = Hardware("cpu", "x86_64", 10**10), Hardware("cuda", "sm_90", 10**11)
 EQUAL = {"a": Share(0, 1), "b": Share(0, 1)}
 
 
-def placed(demands, seats, shares=EQUAL, residents=None):
-    found = place(Snapshot(demands, seats, shares, residents or {}))
+def placed(demands, loads, shares=EQUAL, residents=None):
+    found = place(Snapshot(demands, loads, shares, residents or {}))
     return [(assignment.demand.session, assignment.worker) for assignment in found]
 
 
 def test_a_worker_that_holds_the_session_is_preferred():
-    seats = [Seat("cold", CPU), Seat("warm", CPU)]
-    assert placed([Demand(1, "a")], seats, residents={1: ["warm"]}) == [(1, "warm")]
+    loads = [WorkerLoad("cold", CPU), WorkerLoad("warm", CPU)]
+    assert placed([Demand(1, "a")], loads, residents={1: ["warm"]}) == [(1, "warm")]
 
 
 def test_a_second_slot_is_filled_only_if_no_other_worker_could_start_sooner():
-    seats = [Seat("warm", CPU, 1, free_in=2.0), Seat("idle", CPU)]
+    loads = [WorkerLoad("warm", CPU, 1, free_in=2.0), WorkerLoad("idle", CPU)]
     small, large = Demand(1, "a"), Demand(1, "a", memory=5 * 10**9)
-    assert placed([small], seats, residents={1: ["warm"]}) == [(1, "idle")]
-    assert placed([large], seats, residents={1: ["warm"]}) == [(1, "warm")]
+    assert placed([small], loads, residents={1: ["warm"]}) == [(1, "idle")]
+    assert placed([large], loads, residents={1: ["warm"]}) == [(1, "warm")]
 
 
 def test_nothing_is_put_behind_a_long_task_while_another_worker_gets_through_its_own():
-    seats = [Seat("stuck", CPU, 1, free_in=60.0), Seat("quick", CPU, 2, free_in=0.1)]
-    assert placed([Demand(1, "a", tasks=1000)], seats) == []
-    assert placed([Demand(1, "a")], seats[:1]) == [(1, "stuck")]
+    loads = [WorkerLoad("stuck", CPU, 1, free_in=60.0), WorkerLoad("quick", CPU, 2, free_in=0.1)]
+    assert placed([Demand(1, "a", tasks=1000)], loads) == []
+    assert placed([Demand(1, "a")], loads[:1]) == [(1, "stuck")]
 
 
 def test_a_session_spreads_only_when_its_backlog_outweighs_the_loading():
-    seats = [Seat("warm", CPU, 2, free_in=1.0), Seat("cold", CPU)]
+    loads = [WorkerLoad("warm", CPU, 2, free_in=1.0), WorkerLoad("cold", CPU)]
 
     def spreads(tasks):
         demand = Demand(1, "a", tasks=tasks, memory=5 * 10**9)
-        return bool(placed([demand], seats, residents={1: ["warm"]}))
+        return bool(placed([demand], loads, residents={1: ["warm"]}))
 
     assert [spreads(2), spreads(50)] == [False, True]
 
@@ -58,24 +58,26 @@ def test_tenants_go_by_device_time_and_their_sessions_by_priority_then_in_turn()
         Demand(3, "b", 0, served=4),
         Demand(4, "b", 1),
     ]
-    seats = [Seat("x", CPU), Seat("y", CPU)]
-    order = placed(demands, seats, {"a": Share(2.5, 1), "b": Share(0, 1)})
+    loads = [WorkerLoad("x", CPU), WorkerLoad("y", CPU)]
+    order = placed(demands, loads, {"a": Share(2.5, 1), "b": Share(0, 1)})
     assert [session for session, _ in order] == [4, 3, 2, 1]
 
 
 def test_a_suspect_keeps_a_busy_worker_from_being_refilled():
     demands = [Demand(1, "a", 1, alone=True), Demand(2, "a")]
-    assert placed(demands, [Seat("x", CPU, 1)]) == []
-    assert placed(demands, [Seat("x", CPU)]) == [(1, "x")]
+    assert placed(demands, [WorkerLoad("x", CPU, 1)]) == []
+    assert placed(demands, [WorkerLoad("x", CPU)]) == [(1, "x")]
 
 
 @seeded(300)
 @given(st.data())
 def test_no_assignment_breaks_a_constraint_and_no_idle_fleet_leaves_work_waiting(data):
     names, seconds = list("uvwxyz"), st.floats(0, 100)
-    seats = [
+    loads = [
         data.draw(
-            st.builds(Seat, st.just(name), st.sampled_from([CPU, GPU]), st.integers(0, 3), seconds)
+            st.builds(
+                WorkerLoad, st.just(name), st.sampled_from([CPU, GPU]), st.integers(0, 3), seconds
+            )
         )
         for name in names
     ]
@@ -93,17 +95,17 @@ def test_no_assignment_breaks_a_constraint_and_no_idle_fleet_leaves_work_waiting
         for session in range(data.draw(st.integers(1, 5)))
     ]
     residents = {d.session: data.draw(st.sets(st.sampled_from(names))) for d in demands}
-    assignments = placed(demands, seats, residents=residents)
+    assignments = placed(demands, loads, residents=residents)
 
-    by_name, taken = {seat.worker: seat for seat in seats}, Counter(w for _, w in assignments)
+    by_name, taken = {load.worker: load for load in loads}, Counter(w for _, w in assignments)
     for session, worker in assignments:
-        seat, demand = by_name[worker], demands[session]
-        assert seat.hardware.fits(demand)
-        assert seat.tasks + taken[worker] <= SLOTS
-        assert not demand.alone or (seat.tasks, taken[worker]) == (0, 1)
+        load, demand = by_name[worker], demands[session]
+        assert load.hardware.fits(demand)
+        assert load.tasks + taken[worker] <= SLOTS
+        assert not demand.alone or (load.tasks, taken[worker]) == (0, 1)
     for session, count in Counter(session for session, _ in assignments).items():
         assert count <= demands[session].tasks
 
-    idle = [Seat(seat.worker, seat.hardware) for seat in seats]
-    fitting = any(seat.hardware.fits(demand) for seat in idle for demand in demands)
+    idle = [WorkerLoad(load.worker, load.hardware) for load in loads]
+    fitting = any(load.hardware.fits(demand) for load in idle for demand in demands)
     assert bool(placed(demands, idle, residents=residents)) == fitting

@@ -2,7 +2,11 @@
 
 import itertools
 import struct
+import sys
 
+from sqlalchemy import text
+
+import graphmill_scheduler.app
 from graphmill_models.api import protocol
 from graphmill_models.api.jobs import Item, Submit, SubmitBuild
 from graphmill_models.api.protocol import Farewell, Heartbeat, Outcome, Registration, Report, Save
@@ -15,9 +19,11 @@ from graphmill_models.graph.signatures import Port, Signature, Size
 from graphmill_models.options import GraphOptions, JobOptions, SessionOptions
 from graphmill_models.tensors import Tensor, digest
 from graphmill_scheduler.commands import commands, graphs
+from graphmill_scheduler.db.statements import Statement
 from graphmill_scheduler.fleet import reports, tasks, workers
 from graphmill_scheduler.jobs import results, submissions
 from graphmill_scheduler.pipeline import sweeps
+from graphmill_scheduler.pipeline.commits import Pipeline
 from graphmill_scheduler.queries import jobs
 from graphmill_scheduler.sessions import checkpoints, sessions, variables
 from graphmill_scheduler.tenants import blobs
@@ -55,6 +61,22 @@ def graph_of(names, signature, shape=(1, 1, 1, 1)):
     )
 
 
+def plain(sql, **values):
+    """A statement from SQL text, with these values in place of its `:names`."""
+    return Statement(text(sql).bindparams(**values))
+
+
+def named_statements():
+    """Every statement that a module of the scheduler defines, by its full name."""
+    return {
+        f"{module}.{name}": value
+        for module in list(sys.modules)
+        if module.startswith(f"{graphmill_scheduler.__name__}.")
+        for name, value in vars(sys.modules[module]).items()
+        if isinstance(value, Statement)
+    }
+
+
 class Stage:
     def __init__(self, database, tenant="default", session="s"):
         self.database, self.tenant, self.session = database, tenant, session
@@ -69,11 +91,20 @@ class Stage:
 
         return operation
 
-    def write(self, function, *args):
-        [result], effects = self.database.apply([self._timed(function, args)])
+    def commit(self, *requests):
+        """Each is a function and its arguments. Gives their replies, or what they raised."""
+        replies = []
+        changes = [self._timed(function, args) for function, *args in requests]
+        Pipeline(self.database, self._publish).commit(changes, lambda got, _: replies.extend(got))
+        return replies
+
+    def _publish(self, effects):
         self.leases += effects.leases
         self.ended += effects.ended
         self.garbage += effects.garbage
+
+    def write(self, function, *args):
+        [result] = self.commit((function, *args))
         if isinstance(result, Exception):
             raise result
         return result
@@ -81,8 +112,8 @@ class Stage:
     def read(self, function, *args):
         return self.database.read(self._timed(function, args))
 
-    def sql(self, statement, *params):
-        return self.read(lambda tx: tx.tuples(statement, *params))
+    def sql(self, sql, **values):
+        return self.read(lambda tx: tx.tuples(plain(sql, **values)))
 
     def change(self, function, *args):
         return self.write(function, self.tenant, self.session, *args)

@@ -4,17 +4,18 @@ import pytest
 
 from graphmill_models.api.jobs import Item, OpenGroup, Selection, Submit
 from graphmill_models.options import JobOptions
+from graphmill_scheduler.commands import deletion
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import cancellations, groups, submissions
-from graphmill_scheduler.pipeline import dispatch, sweeps
+from graphmill_scheduler.jobs import cancellations, groups, retention, submissions
+from graphmill_scheduler.pipeline import sweeps, turns
 from graphmill_scheduler.sessions import sessions
 from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
 
 
 @pytest.fixture
 def statements(monkeypatch):
-    noted, run = [], Transaction.run
-    monkeypatch.setattr(Transaction, "run", lambda *args: noted.append(args[1]) or run(*args))
+    noted, run = [], Transaction._execute
+    monkeypatch.setattr(Transaction, "_execute", lambda *args: noted.append(args[1]) or run(*args))
     return noted
 
 
@@ -93,8 +94,8 @@ def test_a_deleted_sessions_summaries_go_a_page_at_a_time(stage, monkeypatch):
     stage.join()
     stage.play()
     stage.sweep(after=2)
-    stage.sweep(after=sweeps.REMEMBER_SECONDS + 1)
-    stage.change(sessions.delete)
+    stage.sweep(after=retention.REMEMBER_SECONDS + 1)
+    stage.change(deletion.delete_session)
     assert stage.write(sweeps.sweep, 300.0)
     assert stage.sql("SELECT count(*) FROM events") >= [(10 - sweeps.LIMIT,)]
     stage.sweep()
@@ -103,12 +104,12 @@ def test_a_deleted_sessions_summaries_go_a_page_at_a_time(stage, monkeypatch):
 
 
 def test_a_deleted_sessions_late_jobs_hold_up_no_other_deadline(stage, monkeypatch):
-    monkeypatch.setattr(dispatch, "_LATE_PER_COMMIT", 4)
+    monkeypatch.setattr(turns, "_LATE_PER_COMMIT", 4)
     other = Stage(stage.database, session="other").open()
     stage.add("g"), other.add("g")
     flood(stage, "g", 4, deadline=1)
     late = other.submit("g", deadline=2)
-    stage.change(sessions.delete)
+    stage.change(deletion.delete_session)
     stage.now += 3
     stage.join(), stage.join()
     assert stage.statuses(late) == ["failed"]

@@ -10,9 +10,11 @@ from graphmill_models.api.variables import Checkpoint
 from graphmill_models.errors import Failure, InvalidInput
 from graphmill_models.jobs import Call
 from graphmill_models.tensors import Output
-from graphmill_scheduler.fleet import leases, reports, workers
+from graphmill_scheduler.commands import deletion
+from graphmill_scheduler.fleet import leases, reports
 from graphmill_scheduler.jobs import submissions
-from graphmill_scheduler.pipeline import turns
+from graphmill_scheduler.pipeline import fronts
+from graphmill_scheduler.queries.workers import listing as list_workers
 from graphmill_scheduler.sessions import checkpoints, sessions
 from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
 
@@ -61,7 +63,7 @@ def test_a_fault_in_a_lease_holds_up_no_other_session(stage, monkeypatch):
 def test_a_session_that_cannot_be_read_is_paused_until_it_can(stage, monkeypatch):
     other = neighbour(stage)
     stage.add("g")
-    break_for(monkeypatch, turns, "_front", "s")
+    break_for(monkeypatch, fronts, "first_job", "s")
     stage.join()
     held, sound = stage.submit("g"), other.submit("g")
     stage.play()
@@ -114,12 +116,12 @@ def test_a_report_that_shares_a_commit_with_its_sessions_deletion_is_refused(sta
     report = Report([Outcome(task.jobs[0].id, "succeeded")])
 
     def together(tx):
-        tx.select(leases.Task, "worker = ?", worker)  # As a heartbeat does.
-        sessions.delete(tx, "default", "s")
+        tx.need(leases.Task, task.id)  # As a heartbeat does.
+        deletion.delete_session(tx, "default", "s")
         return reports.accept(tx, worker, task.id, report)
 
     assert stage.write(together) is False
-    assert stage.read(workers.listing, None).workers[0].tasks == 0
+    assert stage.read(list_workers, None).workers[0].tasks == 0
 
 
 def test_a_workers_words_are_stored_whatever_they_hold(stage):

@@ -8,9 +8,10 @@ from graphmill_models.api.jobs import Feed
 from graphmill_models.errors import Conflict
 from graphmill_models.sql.tables import metadata
 from graphmill_scheduler.db.database import Database
-from graphmill_scheduler.db.transactions import Transaction, _translate
+from graphmill_scheduler.db.statements import SQLITE
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.queries import jobs
-from tests.scheduler.store.stage import TRAINING, Stage
+from tests.scheduler.store.stage import TRAINING, Stage, plain
 
 
 def test_the_migrations_give_the_declared_schema(database):
@@ -27,7 +28,7 @@ def test_schedulers_that_start_together_migrate_once(postgres_url):
 
 
 def test_a_database_from_a_newer_release_is_refused_untouched(stage, database_url):
-    stage.write(lambda tx: tx.run("UPDATE alembic_version SET version_num = '9999'"))
+    stage.write(lambda tx: tx.run(plain("UPDATE alembic_version SET version_num = '9999'")))
     with pytest.raises(Conflict, match="9999, from a newer release"):
         Database(database_url)
     assert stage.sql("SELECT version_num FROM alembic_version") == [("9999",)]
@@ -41,13 +42,16 @@ def test_ids_rise_even_when_the_clock_falls(stage):
 
 
 def test_no_statement_in_a_jobs_life_scans_or_sorts_a_table_that_grows(tmp_path, monkeypatch):
-    statements, run = {}, Transaction.run
+    statements, execute = {}, Transaction._execute
 
-    def noting(tx, sql, *params):
-        statements[sql] = len(params)
-        return run(tx, sql, *params)
+    def noting(tx, statement, values):
+        statements[statement.text(SQLITE)] = values
+        return execute(tx, statement, values)
 
-    monkeypatch.setattr(Transaction, "run", noting)
+    def plan(tx, sql, values):
+        return tx._cursor.execute(f"EXPLAIN QUERY PLAN {sql}", values).fetchall()
+
+    monkeypatch.setattr(Transaction, "_execute", noting)
     stage = Stage(Database(f"sqlite:///{tmp_path}/db")).open()
     stage.add("read", max_batch=4)
     stage.add("train", **TRAINING)
@@ -64,8 +68,8 @@ def test_no_statement_in_a_jobs_life_scans_or_sorts_a_table_that_grows(tmp_path,
     growing = ("jobs", "inputs", "outcomes", "keys", "refs", "log", "blobs", "links")
     faults = [
         (sql, step)
-        for sql, count in statements.items()
-        for *_, step in stage.sql(f"EXPLAIN QUERY PLAN {_translate(sql, True)}", *[1] * count)
+        for sql, values in statements.items()
+        for *_, step in stage.read(plan, sql, values)
         if (step.startswith("SCAN") and step.split()[1] in growing)
         or ("TEMP B-TREE" in step and "FROM jobs" in sql)
         or step.endswith("jobs_by_session (session=?)")

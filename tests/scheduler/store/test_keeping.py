@@ -8,12 +8,12 @@ from graphmill_models.api.variables import Checkpoint
 from graphmill_models.errors import Conflict, InvalidInput, NotFound, Overloaded
 from graphmill_models.sql.tables import metadata
 from graphmill_models.tensors import Output, Tensor
-from graphmill_scheduler.jobs import cancellations, groups, submissions
+from graphmill_scheduler.commands import deletion
+from graphmill_scheduler.jobs import cancellations, groups, retention, submissions
 from graphmill_scheduler.pipeline import sweeps
 from graphmill_scheduler.queries import jobs
-from graphmill_scheduler.sessions import sessions
 from graphmill_scheduler.tenants import blobs, tenants
-from tests.scheduler.store.stage import TRAINING, Stage, floats
+from tests.scheduler.store.stage import TRAINING, Stage, floats, plain
 
 DAY = 24 * 3600
 
@@ -62,16 +62,14 @@ def test_a_wrong_input_refuses_the_request_or_fails_in_its_place(stage, tensor, 
 
 def test_an_operation_that_raises_takes_no_other_in_its_commit_with_it(stage):
     def submitting(*items):
-        return lambda tx: submissions.submit(tx, "default", "s", "g", Submit(list(items)))
+        return submissions.submit, "default", "s", "g", Submit(list(items))
 
-    outcomes, _ = stage.database.apply(
-        [
-            submitting(item(1)),
-            submitting(item(2, key="k"), Item({})),
-            lambda tx: tx.run("INSERT INTO tenants (name) VALUES (?)", "default"),
-            lambda tx: setattr(tenants.ensure(tx, "default"), "max_bytes", 2**64),
-            submitting(item(3, key="k")),
-        ]
+    outcomes = stage.commit(
+        submitting(item(1)),
+        submitting(item(2, key="k"), Item({})),
+        [lambda tx: tx.run(plain("INSERT INTO tenants (name) VALUES ('default')"))],
+        [lambda tx: setattr(tenants.ensure(tx, "default"), "max_bytes", 2**64)],
+        submitting(item(3, key="k")),
     )
     assert [at for at, outcome in enumerate(outcomes) if isinstance(outcome, Exception)] == [
         1,
@@ -186,7 +184,7 @@ def test_a_result_expires_and_says_so_and_its_blob_is_collected(stage):
     assert stage.submit("g", big, key="k", keep_for=DAY) == job
     stage.sweep(after=blobs.LINGER_SECONDS)
     assert [big.blob in location for location in stage.garbage] == [True]
-    stage.sweep(after=sweeps.REMEMBER_SECONDS)
+    stage.sweep(after=retention.REMEMBER_SECONDS)
     with pytest.raises(NotFound):
         stage.info(job)
 
@@ -217,7 +215,7 @@ def test_a_deleted_session_leaves_no_row_and_no_blob(stage, monkeypatch):
     stage.submit("g", Output(running, "output"))
     _, task = stage.take()
 
-    stage.change(sessions.delete)
+    stage.change(deletion.delete_session)
     with pytest.raises(NotFound):
         stage.info(running)
     assert not stage.finish(worker, task)

@@ -7,10 +7,9 @@ from graphmill_models.api.fleet import SetTenant
 from graphmill_models.api.jobs import Item, Submit
 from graphmill_models.api.protocol import Context, ContextKey, Registration
 from graphmill_models.errors import Conflict, NotFound
-from graphmill_scheduler.commands import graphs
+from graphmill_scheduler.commands import deletion, graphs
 from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.jobs import submissions
-from graphmill_scheduler.sessions import sessions
 from graphmill_scheduler.tenants import tenants
 from tests.scheduler.store.stage import GRACE, TRAINING, Stage, floats, ids_of
 
@@ -129,7 +128,7 @@ def test_a_worker_is_told_to_release_what_nothing_will_use(stage, worker):
     assert stage.beat(worker, [task.id], contexts).release == []
     stage.finish(worker, task)
     assert stage.beat(worker, [], contexts).release == keys[1:]
-    stage.change(sessions.delete)
+    stage.change(deletion.delete_session)
     assert stage.beat(worker, [], contexts).release == keys
 
 

@@ -34,7 +34,7 @@ def test_each_status_lists_its_own_jobs(stage, monkeypatch, short_queue):
 @pytest.mark.parametrize("status", ["queued", "running", "failed", "cancelled"])
 def test_listing_a_rare_status_passes_no_succeeded_job(stage, status):
     def steps(tx):
-        counted, connection = [], tx.run("SELECT 1").connection
+        counted, connection = [], tx._cursor.connection
         connection.set_progress_handler(lambda: counted.append(1), 1)
         jobs.listing(tx, "default", ListJobs(status=Status(status)))
         connection.set_progress_handler(None, 1)

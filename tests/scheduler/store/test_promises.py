@@ -3,9 +3,12 @@
 The session has one variable. A training step turns its value into a hash of that value and the
 job's id, and every job answers with the value that it saw. So any write that is lost, doubled,
 reordered or seen too early changes some answer.
+
+As in production, requests gather until the next commit, and share it.
 """
 
 import itertools
+import random
 import zlib
 from collections import Counter
 from contextlib import suppress
@@ -13,16 +16,26 @@ from contextlib import suppress
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
-from graphmill_models.api.protocol import Outcome, Report, Save
-from graphmill_models.api.variables import Assign, Checkpoint, Get, Restore
-from graphmill_models.errors import Failure, NotFound, Unavailable
+from graphmill_models.api.jobs import Item, Submit
+from graphmill_models.api.protocol import Heartbeat, Outcome, Report, Save
+from graphmill_models.api.variables import Assign, Checkpoint, Get, Restore, SubmitCommand
+from graphmill_models.errors import Failure, InvalidInput, NotFound, Unavailable
+from graphmill_models.options import JobOptions
 from graphmill_models.tensors import Output, digest
+from graphmill_scheduler.commands import commands, deletion
 from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.fleet import reports, tasks, workers
-from graphmill_scheduler.jobs import cancellations
-from graphmill_scheduler.sessions import checkpoints, sessions
+from graphmill_scheduler.jobs import cancellations, submissions
+from graphmill_scheduler.pipeline.commits import LARGEST_GROUP
+from graphmill_scheduler.sessions import checkpoints
 from tests.mutations import seeded
 from tests.scheduler.store.stage import GRACE, TRAINING, Stage, floats
 
@@ -48,24 +61,53 @@ class Fleet(RuleBasedStateMachine):
         self.keys = itertools.count()
         self.resident = {self.stage.join(): None, self.stage.join(): None}
         self.unreported = []
+        self.gathered = []
 
-    def surely(self, fault, call):
-        """Makes a call as every client and worker does: again, until it is answered."""
-        if fault == "committed, then timed out":
-            first, leases = call(), list(self.stage.leases)
-            assert call() == first
-            assert self.stage.leases == leases
-            return first
+    def send(self, function, *args, then=lambda reply: None, same_again=False):
+        """`then` is given the reply. With `same_again`, a repeat must get the same one."""
+        self.gathered.append(((function, *args), then, same_again))
+
+    @initialize(steps=st.integers(0, 3))
+    def train_a_little(self, steps):
+        """So that most runs have unsaved writes for a fault to meet."""
+        self.submit(["train"] * steps, 0)
+        self.work(steps + 1, None)
+
+    @rule(fault=FAULTS)
+    def commit(self, fault):
+        """After a fault, every client and worker sends its request again until it is answered."""
+        group, self.gathered = self.gathered, []
+        if not group:
+            return
+        requests = [request for request, _, _ in group]
         if fault == "rolled back":
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("graphmill_scheduler.pipeline.dispatch.dispatch", _outage)
+                patch.setattr("graphmill_scheduler.pipeline.dispatch.fill_free_slots", _outage)
                 with pytest.raises(Unavailable):
-                    call()
-        return call()
+                    self.stage.commit(*requests)
+        replies = self.stage.commit(*requests)
+        if fault == "committed, then timed out":
+            leases = list(self.stage.leases)
+            for (request, _, same_again), reply in zip(group, replies, strict=True):
+                assert not same_again or self.stage.write(*request) == reply
+            assert self.stage.leases == leases
+        for (request, then, _), reply in zip(group, replies, strict=True):
+            assert isinstance(reply, Exception) == (request[0] is _half_good_submit), reply
+            then(reply)
+        kinds = {request[0] for request in requests}
+        self.seen["submits beside reports"] += {submissions.submit, reports.accept} <= kinds
+        self.seen["refusals beside others"] += _half_good_submit in kinds and len(kinds) > 1
 
-    def accept(self, fault, effect, call):
-        key = str(next(self.keys))
-        self.accepted[self.surely(fault, lambda: call(key))] = effect
+    def accept(self, effect, function, *args):
+        def note(ids):
+            self.accepted[ids[0]] = effect
+
+        where = (self.stage.tenant, self.stage.session)
+        self.send(function, *where, *args, then=note, same_again=True)
+
+    def submit_one(self, graph, x, priority=None):
+        request = Submit([Item({"x": x})], JobOptions(priority=priority), str(next(self.keys)))
+        self.accept((graph,), submissions.submit, graph, request)
 
     def blob(self, value):
         tensor = self.stage.value(value)
@@ -75,15 +117,14 @@ class Fleet(RuleBasedStateMachine):
     @rule(
         graphs=st.lists(st.sampled_from(["read", "train"]), min_size=1, max_size=4),
         priority=st.integers(-1, 1),
-        fault=FAULTS,
     )
-    def submit(self, graphs, priority, fault):
+    def submit(self, graphs, priority):
         for graph in graphs:
-            self.accept(
-                fault,
-                (graph,),
-                lambda key, g=graph: self.stage.submit(g, key=key, priority=priority),
-            )
+            self.submit_one(graph, floats(1.0), priority)
+
+    @rule()
+    def submit_what_is_refused(self):
+        self.send(_half_good_submit, self.stage.tenant, then=_is_invalid)
 
     @rule(graph=st.sampled_from(["read", "train"]), pick=PICK)
     def submit_chained(self, graph, pick):
@@ -91,10 +132,10 @@ class Fleet(RuleBasedStateMachine):
             job for job, effect in self.accepted.items() if effect[0] in ("read", "train")
         ]:
             source = Output(earlier[-1 - pick % len(earlier)], "output")
-            self.accept(None, (graph,), lambda key: self.stage.submit(graph, source, key))
+            self.submit_one(graph, source)
 
-    @rule(what=st.sampled_from(["get", "assign", "checkpoint", "restore"]), pick=PICK, fault=FAULTS)
-    def command(self, what, pick, fault):
+    @rule(what=st.sampled_from(["get", "assign", "checkpoint", "restore"]), pick=PICK)
+    def command(self, what, pick):
         name = f"c{pick % 2}"
         command, detail = {
             "get": lambda: (Get("w"), None),
@@ -102,14 +143,13 @@ class Fleet(RuleBasedStateMachine):
             "checkpoint": lambda: (Checkpoint(name), name),
             "restore": lambda: (Restore(name), name),
         }[what]()
-        self.accept(fault, (what, detail), lambda key: self.stage.command(command, key))
+        self.accept((what, detail), commands.submit, SubmitCommand(command, str(next(self.keys))))
 
-    @rule(pick=PICK, fault=FAULTS)
-    def cancel(self, pick, fault):
+    @rule(pick=PICK)
+    def cancel(self, pick):
         if self.accepted:
             job = list(self.accepted)[-1 - pick % len(self.accepted)]
-            stage = self.stage
-            self.surely(fault, lambda: stage.write(cancellations.cancel, stage.tenant, job))
+            self.send(cancellations.cancel, self.stage.tenant, job)
 
     @rule(pick=PICK, failing=st.sampled_from([None, None, 0, 1]))
     def compute(self, pick, failing):
@@ -142,22 +182,27 @@ class Fleet(RuleBasedStateMachine):
             self.resident[worker] = (follows, value)
         return Report(outcomes, seconds=0.001, written=[])
 
-    @rule(pick=PICK, fault=FAULTS)
-    def report(self, pick, fault):
-        if self.unreported:
-            worker, task, report = self.unreported.pop(pick % len(self.unreported))
-            if not any(outcome.status == "succeeded" for outcome in report.outcomes):
-                fault = None  # Such a report changes no variable, so its verdict says nothing.
-            if not self.surely(fault, lambda: self.stage.report(worker, task, report)):
-                self.seen["refused reports"] += 1
-                if worker in self.resident:
-                    self.resident[worker] = None
+    @rule(pick=PICK)
+    def report(self, pick):
+        if not self.unreported:
+            return
+        worker, task, report = self.unreported.pop(pick % len(self.unreported))
 
-    @rule(rounds=st.integers(1, 4))
-    def work(self, rounds):
+        def hear(accepted):
+            self.seen["refused reports"] += not accepted
+            if not accepted and worker in self.resident:
+                self.resident[worker] = None
+
+        # Without a success it changes no variable, so its verdict says nothing.
+        matters = any(outcome.status == "succeeded" for outcome in report.outcomes)
+        self.send(reports.accept, worker, task.id, report, then=hear, same_again=matters)
+
+    @rule(rounds=st.integers(1, 4), fault=FAULTS)
+    def work(self, rounds, fault):
         for _ in range(rounds):
             self.compute(0, None)
-            self.report(0, None)
+            self.report(0)
+            self.commit(fault)
 
     @rule(pick=PICK, repeat=st.booleans())
     def lose_or_repeat_a_message(self, pick, repeat):
@@ -171,8 +216,9 @@ class Fleet(RuleBasedStateMachine):
         self.stage.sweep(after=GRACE + 1)
         for worker in self.resident:
             in_hand = [task.id for holder, task, _ in self.unreported if holder == worker]
-            self.stage.beat(worker, in_hand)
-            self.stage.beat(worker, [] if forgetful else in_hand)
+            for listed in (in_hand, [] if forgetful else in_hand):
+                self.send(workers.heartbeat, worker, Heartbeat(listed, []), GRACE)
+        self.commit(None)
 
     @rule(pick=PICK, how=st.sampled_from(["crash", "cut off"]))
     def replace_a_worker(self, pick, how):
@@ -190,8 +236,9 @@ class Fleet(RuleBasedStateMachine):
 
     @rule(graph=st.sampled_from(["read", "train"]), pick=PICK, cut_off=st.booleans())
     def lose_a_lease_mid_task(self, graph, pick, cut_off):
-        self.submit([graph], 0, None)
-        self.work(pick % 3)
+        self.submit([graph], 0)
+        self.commit(None)
+        self.work(pick % 3, None)
         self.compute(0, None)
         if cut_off:
             self.replace_a_worker(pick, "cut off")
@@ -205,7 +252,7 @@ class Fleet(RuleBasedStateMachine):
             self.final[ended.result.id] = ended.result
         self.stage.ended.clear()
         rows = self.stage.sql(
-            "SELECT id, status FROM jobs WHERE tenant = ? AND NOT internal", self.stage.tenant
+            "SELECT id, status FROM jobs WHERE tenant = :t AND NOT internal", t=self.stage.tenant
         )
         stored = {f"{number:x}": status for number, status in rows}
         assert stored.keys() == self.accepted.keys()
@@ -239,12 +286,18 @@ class Fleet(RuleBasedStateMachine):
     @invariant()
     def the_counters_are_true(self):
         stage, state = self.stage, self.stage.state()
-        sql = "SELECT status, internal FROM jobs WHERE tenant = ?"
-        jobs = stage.sql(sql, stage.tenant)
+        sql = "SELECT status, internal FROM jobs WHERE tenant = :t"
+        jobs = stage.sql(sql, t=stage.tenant)
         shown = Counter(status for status, internal in jobs if not internal)
         assert (state.queued, state.running) == (shown["queued"], shown["running"])
-        [(waiting,)] = stage.sql("SELECT waiting FROM tenants WHERE name = ?", stage.tenant)
+        [(waiting,)] = stage.sql("SELECT waiting FROM tenants WHERE name = :t", t=stage.tenant)
         assert waiting == sum(status == "queued" for status, _ in jobs)
+        miscounted = (
+            "SELECT id FROM revisions WHERE session IN (SELECT id FROM sessions WHERE tenant = :t) "
+            "AND pending <> (SELECT count(*) FROM jobs WHERE jobs.session = revisions.session "
+            "AND revision = revisions.id AND ended_at IS NULL)"
+        )
+        assert stage.sql(miscounted, t=stage.tenant) == []
         assert state.unsaved <= 4
         held = Counter(
             w for (w,) in stage.sql("SELECT worker FROM tasks WHERE kind <> 'checkpoint'")
@@ -253,12 +306,13 @@ class Fleet(RuleBasedStateMachine):
 
     def teardown(self):
         try:
+            self.commit(None)
             self.stage.leases.clear()
             self.unreported.clear()
             self.resident = dict.fromkeys(self.resident)
             self.pass_time(forgetful=True)
             while self.stage.leases:
-                self.work(1)
+                self.work(1, None)
             self.each_job_ends_at_most_once()
             self.each_job_sees_exactly_the_writes_before_it()
             assert self.final.keys() == self.accepted.keys()
@@ -266,12 +320,22 @@ class Fleet(RuleBasedStateMachine):
                 self.accepted[job][0] for job, r in self.final.items() if r.error is None
             )
         finally:
-            self.stage.change(sessions.delete)
+            self.stage.change(deletion.delete_session)
             for worker in self.resident:
                 self.stage.kill(worker)
 
 
-def _outage(tx, attempt):
+def _half_good_submit(tx, tenant):
+    """Its first item has taken a key and a step by the time that its second is refused."""
+    items = [Item({"x": floats(1.0)}, key="refused"), Item({})]
+    return submissions.submit(tx, tenant, "s", "train", Submit(items))
+
+
+def _is_invalid(reply):
+    assert isinstance(reply, InvalidInput)
+
+
+def _outage(tx):
     raise Unavailable("the database went away")
 
 
@@ -284,8 +348,29 @@ def explore(database, examples, **more):
 
 def test_the_promises_hold_under_faults(database):
     seen = explore(database, 30 if database.sqlite else 15)
-    for event in ("read", "train", "get", "assign", "replays", "saves", "refused reports"):
+    alone = ("read", "train", "get", "assign", "replays", "saves", "refused reports")
+    for event in (*alone, "submits beside reports", "refusals beside others"):
         assert seen[event], f"the run was too tame to test anything: no {event}"
+
+
+def test_the_promises_hold_in_commits_as_large_as_productions(database):
+    fleet, draw = Fleet(database, Counter()), random.Random(0)
+    requests = [
+        lambda: fleet.submit([draw.choice(["read", "read", "train"])], draw.randint(-1, 1)),
+        lambda: fleet.submit_chained("read", draw.randrange(8)),
+        lambda: fleet.command(draw.choice(["get", "assign"]), draw.randrange(8)),
+        lambda: fleet.cancel(draw.randrange(LARGEST_GROUP)),
+        lambda: (fleet.compute(0, None), fleet.report(0)),
+        fleet.submit_what_is_refused,
+    ]
+    for weights in ([20, 0, 1, 0, 0, 0], [4, 1, 0, 20, 1, 1]):
+        while len(fleet.gathered) < LARGEST_GROUP:
+            draw.choices(requests, weights)[0]()
+        fleet.commit(None)
+        fleet.the_counters_are_true()
+    fleet.teardown()
+    assert fleet.seen["train"] > 50
+    assert fleet.seen["submits beside reports"]
 
 
 def test_the_checks_fail_without_the_write_barrier(tmp_path, monkeypatch):

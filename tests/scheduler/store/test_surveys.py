@@ -5,6 +5,7 @@ import pytest
 from graphmill_models.api.jobs import Item, Submit
 from graphmill_models.api.protocol import Context, ContextKey, Outcome, Report
 from graphmill_models.tensors import Tensor
+from graphmill_scheduler.commands import deletion
 from graphmill_scheduler.jobs import submissions
 from graphmill_scheduler.queries import curves, surveys
 from graphmill_scheduler.sessions import events, sessions
@@ -57,7 +58,7 @@ def test_a_paused_or_deleted_session_asks_for_no_device(stage):
     stage.change(sessions.pause, True)
     workload = stage.read(surveys.workload, None)
     assert (workload.queued, workload.waiting_seconds) == (3, 0)
-    stage.change(sessions.delete)
+    stage.change(deletion.delete_session)
     assert stage.read(surveys.workload, None).sessions == []
     assert stage.read(surveys.depths) == {}
 
@@ -89,7 +90,7 @@ def test_the_fleet_survey_sums_what_workers_hold_and_finds_drift(stage):
     stage.report(worker, task, Report([Outcome(task.jobs[0].id, "succeeded")], drift="step 3"))
 
     survey = stage.read(surveys.fleet)
-    assert survey.workers == [surveys.WorkerLoad("cuda", "active", 4096, 120)]
+    assert survey.workers == [surveys.WorkerMemory("cuda", "active", 4096, 120)]
     assert (survey.broken_sessions, survey.drifted_sessions) == (0, 1)
 
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from msgspec.structs import replace
 
-from graphmill_models.api.protocol import Format, Revision, Training
+from graphmill_models.api.protocol import Format, Revision
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import graphs, optimizers
 from graphmill_models.graph.graphs import Graph, Variable
+from graphmill_models.graph.optimizers import Training
 from graphmill_models.options import PRECISION_DTYPES, Layout
 from graphmill_models.tensors import Tensors, TensorSpec, byte_size
 from graphmill_worker.batching.guard import Guard

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from graphmill_models.api.protocol import Training
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import optimizers
+from graphmill_models.graph.optimizers import Training
 from graphmill_worker.devices.interface import Device
 
 _HOST_STATE = ("step", "mu_product")

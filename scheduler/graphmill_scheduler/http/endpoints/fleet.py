@@ -6,6 +6,7 @@ from graphmill_models.errors import Conflict
 from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.queries.workers import listing
 from graphmill_scheduler.tenants import tenants
 
 endpoints = Endpoints("fleet")
@@ -13,7 +14,7 @@ endpoints = Endpoints("fleet")
 
 @endpoints.serve(api.LIST_WORKERS)
 async def list_workers(call: Exchange, _: Empty) -> api.Workers:
-    return await call.read(workers.listing, None if call.caller.role == "operator" else call.tenant)
+    return await call.read(listing, None if call.caller.role == "operator" else call.tenant)
 
 
 @endpoints.serve(api.DRAIN)

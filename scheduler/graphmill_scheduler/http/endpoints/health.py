@@ -8,9 +8,9 @@ from graphmill_models.api.basics import Empty
 from graphmill_models.api.health import HEALTH, Check, Health
 from graphmill_models.errors import Unavailable
 from graphmill_scheduler import checkup
-from graphmill_scheduler.db import health
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.queries.workers import registrations
 
 endpoints = Endpoints("fleet")
 
@@ -29,7 +29,7 @@ async def check_health(call: Exchange, _: Empty) -> Health:
     if database.status != "fault":
         try:
             # As a write, which shows that this scheduler's commits get through.
-            joined = await asyncio.wait_for(call.write(health.registrations), _COMMIT_SECONDS)
+            joined = await asyncio.wait_for(call.write(registrations), _COMMIT_SECONDS)
             workers = checkup.check_workers(joined, _RELEASE)
         except (Unavailable, TimeoutError) as error:
             detail = f"it can be read, but a commit fails: {str(error) or 'no answer'}"

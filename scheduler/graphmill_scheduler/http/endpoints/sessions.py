@@ -8,10 +8,10 @@ from graphmill_models.api.basics import Empty
 from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_models.graph import validation
 from graphmill_models.jobs import Dump
-from graphmill_scheduler.commands import graphs
-from graphmill_scheduler.fleet import workers
+from graphmill_scheduler.commands import deletion, graphs
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.jobs import submissions
 from graphmill_scheduler.sessions import sessions
 
 endpoints = Endpoints("sessions")
@@ -34,7 +34,7 @@ async def get_session(call: Exchange, _: Empty) -> api.SessionInfo:
 
 @endpoints.serve(api.DELETE_SESSION)
 async def delete_session(call: Exchange, _: Empty) -> Empty:
-    await call.write(sessions.delete, call.tenant, call.session)
+    await call.write(deletion.delete_session, call.tenant, call.session)
     return Empty()
 
 
@@ -84,7 +84,9 @@ async def add_graph(call: Exchange, request: api.AddGraph) -> api.GraphInfo:
         data = await call.services.blobs.load(call.tenant, request.graph, limits.GRAPH_BYTES)
     except NotFound as error:
         raise InvalidInput(str(error)) from None
-    graph = await asyncio.to_thread(validation.parse, data, await call.read(workers.operators))
+    graph = await asyncio.to_thread(
+        validation.parse, data, await call.read(submissions.custom_operators)
+    )
     return await call.write(graphs.add, call.tenant, session, name, request, graph)
 
 

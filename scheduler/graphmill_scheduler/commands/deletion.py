@@ -1,0 +1,85 @@
+"""Deleting a session. It is gone at once for everyone; its data goes a little at a time."""
+
+from sqlalchemy import delete, select
+
+from graphmill_models.sql import tables
+from graphmill_models.sql.tables import JOBS, REVISIONS, SESSIONS, TASKS
+from graphmill_scheduler.db.rows import Ending, Session, Task
+from graphmill_scheduler.db.statements import Query, Statement, among, given, param
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import chains, endings, results, retention, transitions
+from graphmill_scheduler.sessions import definitions, sessions
+from graphmill_scheduler.tenants import blobs
+
+_TASKS = Query(Task, select(TASKS).where(given(TASKS.c.session)))
+_DELETED = Query(Session, select(SESSIONS).where(SESSIONS.c.state == "deleted").limit(16))
+_OLDEST_JOBS = Statement(
+    select(*JOBS.c["id", "cursor"])
+    .where(given(JOBS.c.session))
+    .order_by(JOBS.c.id)
+    .limit(param("limit"))
+)
+_REVISIONS = Statement(select(REVISIONS.c.id).where(given(REVISIONS.c.session)))
+
+_FIND_AND_DROP_BLOB_OWNERS = [
+    (
+        Statement(select(table.c.id).where(given(table.c.session)).limit(param("limit"))),
+        Statement(delete(table).where(among(table.c.id, "ids"))),
+    )
+    for table in (tables.MANIFESTS, tables.LOG, tables.EVENTS)
+]
+_DROP_THE_REST = [
+    Statement(delete(table).where(given(table.c.session)))
+    for table in (
+        tables.GRAPHS,
+        tables.REVISIONS,
+        tables.VARIABLES,
+        tables.GROUPS,
+        tables.STREAMS,
+        tables.RESIDENTS,
+    )
+]
+
+
+def delete_session(tx: Transaction, tenant: str, name: str) -> None:
+    if (session := tx.named(Session, "tenant", tenant, name)) is None:
+        return
+    transitions.abandon(tx, session)
+    session.state, session.name, session.unsaved = "deleted", None, 0
+    session.demand = session.home = session.unsaved_since = None
+    for task in tx.select(_TASKS, session=session.id):
+        tx.effects.nudged.add(task.worker)
+        tx.delete(task)
+    tx.effects.forgot = True
+    sessions.nudge_residents(tx, session)
+
+
+def purge(tx: Transaction, limit: int) -> int:
+    """Removes up to so many rows of deleted sessions, and says how many."""
+    count = 0
+    for session in tx.select(_DELETED):
+        count += _purge_jobs(tx, session, limit - count)
+        for find, drop in _FIND_AND_DROP_BLOB_OWNERS:
+            owners = tx.column(find, session=session.id, limit=limit - count)
+            tx.run(drop, ids=owners)
+            blobs.release(tx, owners)
+            count += len(owners)
+        if count == limit:
+            break
+        definitions.drop(tx, tx.column(_REVISIONS, session=session.id))
+        for drop in _DROP_THE_REST:
+            tx.run(drop, session=session.id)
+        tx.changed_sessions.discard(session.id)
+        tx.delete(session)
+    return count
+
+
+def _purge_jobs(tx: Transaction, session: Session, limit: int) -> int:
+    cursors = dict(tx.tuples(_OLDEST_JOBS, session=session.id, limit=limit))
+    numbers = list(cursors)
+    needed_elsewhere = [job for job in results.jobs(tx, numbers) if job.chained]
+    endings.end(tx, chains.feed(tx, [Ending.cancelled(job) for job in needed_elsewhere]))
+    chains.unlink(tx, numbers)
+    retention.drop_tensors(tx, cursors)
+    retention.drop_jobs(tx, numbers)
+    return len(numbers)

@@ -1,0 +1,51 @@
+"""Forgetting ended jobs, in two stages: first the result, and a week later the record."""
+
+from sqlalchemy import delete, select, update
+
+from graphmill_models.sql.tables import JOBS, KEYS, OUTCOMES
+from graphmill_scheduler.db.statements import Statement, among, param, params
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import results
+from graphmill_scheduler.tenants import blobs
+
+REMEMBER_SECONDS = 7 * 24 * 3600.0
+"""How long a job's record and key outlive its result, so that it can say that it expired."""
+
+_DUE = Statement(
+    select(*JOBS.c["id", "cursor", "expired"])
+    .where(JOBS.c.expires_at <= param("now"))
+    .limit(param("limit"))
+)
+_MARK_EXPIRED = Statement(
+    update(JOBS)
+    .where(among(JOBS.c.id, "ids"))
+    .values(params("expires_at"))
+    .values(expired=True, note=None)
+)
+_DROP_OUTCOMES = Statement(delete(OUTCOMES).where(among(OUTCOMES.c.job, "ids")))
+_DROP_KEYS = Statement(delete(KEYS).where(among(KEYS.c.job, "ids")))
+_DROP_JOBS = Statement(delete(JOBS).where(among(JOBS.c.id, "ids")))
+
+
+def expire(tx: Transaction, limit: int) -> int:
+    """Takes up to so many jobs to their next stage, and says how many."""
+    due = tx.tuples(_DUE, now=tx.now, limit=limit)
+    if cursors := {number: cursor for number, cursor, expired in due if not expired}:
+        drop_tensors(tx, cursors)
+        tx.run(_MARK_EXPIRED, ids=list(cursors), expires_at=tx.now + REMEMBER_SECONDS)
+        tx.effects.forgot = True
+    if old := [number for number, _, expired in due if expired]:
+        drop_jobs(tx, old)
+    return len(due)
+
+
+def drop_tensors(tx: Transaction, cursors: dict[int, int | None]) -> None:
+    """Takes each job's cursor by its id. The id owns the inputs' blobs, the cursor the outputs'."""
+    results.drop_inputs(tx, list(cursors))
+    tx.run(_DROP_OUTCOMES, ids=list(cursors))
+    blobs.release(tx, [cursor for cursor in cursors.values() if cursor])
+
+
+def drop_jobs(tx: Transaction, ids: list[int]) -> None:
+    tx.run(_DROP_KEYS, ids=ids)
+    tx.run(_DROP_JOBS, ids=ids)

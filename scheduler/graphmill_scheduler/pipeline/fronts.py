@@ -1,0 +1,111 @@
+"""Reads a session and the front of its queue into the records that the policies decide on."""
+
+import math
+
+from sqlalchemy import select
+
+from graphmill_models.api.protocol import Format
+from graphmill_models.sql.tables import TASKS
+from graphmill_scheduler.db.rows import Graph, Revision, Session, Worker
+from graphmill_scheduler.db.statements import Query, given
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import queues, results
+from graphmill_scheduler.policy import batching, ordering
+from graphmill_scheduler.policy.batching import BatchCost, Waiting
+from graphmill_scheduler.policy.ordering import Eligible, Front, Home, Leased, SessionState
+from graphmill_scheduler.policy.placement import Demand
+from graphmill_scheduler.sessions import checkpoints, definitions, sessions, variables
+
+_LEASED = Query(Leased, select(TASKS).where(given(TASKS.c.session)))
+
+
+def state(tx: Transaction, session: Session) -> SessionState:
+    home = tx.need(Worker, session.home) if session.home else None
+    return SessionState(
+        queued=session.queued,
+        tasks=tx.select(_LEASED, session=session.id),
+        checkpoint_every=sessions.setting(session, "checkpoint_every"),
+        paused=session.paused,
+        broken=session.broken,
+        unsaved=session.unsaved,
+        save_due=session.save_due,
+        home=Home(home.memory, home.state == "active") if home else None,
+    )
+
+
+def first_job(tx: Transaction, session: Session, state: SessionState) -> Waiting | None:
+    if (eligible := ordering.eligible(state)) is Eligible.NOTHING:
+        return None
+    barrier = queues.barrier(tx, session)
+    jobs = queues.readers(tx, session, barrier, 1)
+    if not jobs and eligible is Eligible.READERS_THEN_BARRIER:
+        jobs = queues.in_order(tx, session, barrier, 1)
+    return jobs[0] if jobs else None
+
+
+def read(tx: Transaction, session: Session, state: SessionState) -> Front | None:
+    if (job := first_job(tx, session, state)) is None:
+        return None
+    died_alone = bool(job.suspect and results.job(tx, job.id).deaths)
+    if job.revision is None:
+        return Front(job, died_alone=died_alone)
+    revision, unbuilt = tx.need(Revision, job.revision), None
+    if revision.writes is None:
+        unbuilt = f"the graph {revision.name!r} could not be built: {revision.failure}"
+    return Front(
+        job,
+        memory=definitions.of(tx, job.revision).memory,
+        unbuilt=unbuilt,
+        last_of_graph=revision.pending == 1,
+        died_alone=died_alone,
+        # It reads every variable, and matters only to unsaved writes.
+        changes_formats=bool(session.unsaved and format_changes(tx, session, job)),
+    )
+
+
+def batch_cost(tx: Transaction, job: Waiting) -> BatchCost:
+    if job.revision is None or job.kind != "run":
+        return BatchCost()
+    max_batch = definitions.of(tx, job.revision).options.max_batch
+    return BatchCost(max_batch or 1, tx.need(Revision, job.revision).cost)
+
+
+def format_changes(tx: Transaction, session: Session, job: Waiting) -> dict[str, Format]:
+    """What leasing this job would change, as a build of its graph."""
+    if job.revision is None or (revision := tx.need(Revision, job.revision)).retired:
+        return {}
+    graph = tx.named(Graph, "session", session.id, revision.name)
+    if graph is None or not (graph.needs_rebuild or job.kind == "build"):
+        return {}
+    return variables.format_changes(tx, session, graph)
+
+
+def demand(tx: Transaction, session: Session, front: Front) -> Demand:
+    job, cost = front.job, batch_cost(tx, front.job)
+    count = min(batching.capacity(job, cost), session.queued)
+    single = job.barrier or job.suspect or job.kind == "build"
+    return Demand(
+        session.id,
+        session.tenant,
+        priority=queues.urgency(tx, session) or 0,
+        served=session.served,
+        tasks=1 if single else math.ceil(session.queued / count),
+        seconds=cost.seconds(job.size * count),
+        device=sessions.setting(session, "device"),
+        memory=max(front.memory, checkpoints.replay_memory(tx, session)),
+        home=session.home,
+        near=None if job.suspect else job.worker,
+        alone=bool(job.suspect),
+    )
+
+
+def demand_to_save(tx: Transaction, session: Session) -> Demand:
+    """For a session that has lost its home. After a failure it too is a suspect."""
+    return Demand(
+        session.id,
+        session.tenant,
+        priority=queues.urgency(tx, session) or 0,
+        device=sessions.setting(session, "device"),
+        memory=checkpoints.replay_memory(tx, session),
+        alone=session.replay_failures > 0,
+    )

@@ -1,0 +1,57 @@
+"""Describing the fleet's workers."""
+
+from sqlalchemy import func, select
+
+from graphmill_models.api.fleet import ContextInfo, WorkerInfo, Workers, WorkerState
+from graphmill_models.api.protocol import Context, Registration
+from graphmill_models.sql.tables import TASKS, WORKERS
+from graphmill_scheduler.db.packing import unpack
+from graphmill_scheduler.db.rows import Worker
+from graphmill_scheduler.db.statements import Query, Statement
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.queries.surveys import OF_TENANT, TASKS_WITH_SESSIONS
+
+_WORKERS = Query(Worker, select(WORKERS).order_by(WORKERS.c.started_at, WORKERS.c.id))
+_TASK_COUNTS = Statement(
+    select(TASKS.c.worker, func.count())
+    .select_from(TASKS_WITH_SESSIONS)
+    .where(OF_TENANT)
+    .group_by(TASKS.c.worker)
+)
+
+
+def live(tx: Transaction) -> list[Worker]:
+    return tx.select(_WORKERS)
+
+
+def listing(tx: Transaction, tenant: str | None) -> Workers:
+    """With a tenant, shows nothing of what the workers do for others."""
+    busy = dict(tx.tuples(_TASK_COUNTS, tenant=tenant))
+    return Workers([_info(row, tenant, busy.get(row.id, 0)) for row in live(tx)])
+
+
+def registrations(tx: Transaction) -> list[tuple[WorkerState, Registration]]:
+    return [(row.state, unpack(Registration, row.registration)) for row in live(tx)]
+
+
+def _info(row: Worker, tenant: str | None, tasks: int) -> WorkerInfo:
+    hello = unpack(Registration, row.registration)
+    return WorkerInfo(
+        id=row.id,
+        host=hello.host,
+        pid=hello.pid,
+        device=row.device,
+        arch=row.arch,
+        torch=hello.torch,
+        state=row.state,
+        memory_bytes=row.memory,
+        contexts=[
+            ContextInfo(context.tenant, context.session, context.graph, context.bytes)
+            for context in unpack(list[Context], row.contexts)
+            if tenant in (None, context.tenant)
+        ],
+        tasks=tasks,
+        counters={} if tenant else unpack(dict[str, int], row.counters),
+        started_at=row.started_at,
+        seen_at=row.seen_at,
+    )

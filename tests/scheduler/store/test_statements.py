@@ -1,0 +1,64 @@
+"""Statements compile for both databases, and see all that their transaction has done."""
+
+from collections import defaultdict
+
+from sqlalchemy import func, select
+
+from graphmill_models.sql.tables import SESSIONS, TENANTS
+from graphmill_scheduler.db.rows import Session, Tenant
+from graphmill_scheduler.db.statements import Query, Statement, among
+from tests.scheduler.store.stage import named_statements
+
+
+def test_every_statement_is_one_that_the_database_can_plan(database):
+    def explain(tx):
+        for statement in statements.values():
+            text = statement.text(database._driver.dialect)
+            assert tx._cursor.execute(f"EXPLAIN {text}", defaultdict(lambda: None)).fetchall()
+
+    statements = {
+        name: statement
+        for name, statement in named_statements().items()
+        if not name.startswith("graphmill_scheduler.db.database.")  # Each is for one database.
+    }
+    assert len(statements) > 100
+    with database.writing(savepoints=False) as tx:
+        explain(tx)
+
+
+def test_every_way_of_reading_sees_a_row_that_was_changed_in_memory(stage):
+    weights = select(TENANTS.c.weight)
+    in_a_subquery = (
+        select(func.count()).select_from(SESSIONS).add_columns(weights.scalar_subquery())
+    )
+    heavy = Query(Tenant, select(TENANTS).where(TENANTS.c.weight == 6))
+    reads = {
+        2: lambda tx: tx.value(Statement(weights)),
+        3: lambda tx: tx.column(Statement(weights))[0],
+        4: lambda tx: tx.tuples(Statement(weights))[0][0],
+        5: lambda tx: tx.tuples(Statement(in_a_subquery))[0][1],
+        6: lambda tx: tx.select(heavy)[0].weight,
+    }
+
+    def change_and_read(tx):
+        for weight, read in reads.items():
+            tx.need(Tenant, "default").weight = weight
+            assert read(tx) == weight
+
+    stage.write(change_and_read)
+
+
+def test_a_row_is_not_found_by_a_name_that_it_has_lost(stage):
+    def rename(tx):
+        session = tx.named(Session, "tenant", "default", "s")
+        session.name = "t"
+        return [tx.named(Session, "tenant", "default", name) is session for name in ("s", "t")]
+
+    assert stage.write(rename) == [False, True]
+
+
+def test_a_list_parameter_holds_any_text_and_any_number_of_values(stage):
+    names = Statement(select(TENANTS.c.name).where(among(TENANTS.c.name, "names")))
+    odd = ["%(names)s", ":names", "?", "'", '"']
+    for given, found in (([], []), (odd, []), ([*odd * 20_000, "default"], ["default"])):
+        assert stage.read(lambda tx, given=given: tx.column(names, names=given)) == found
