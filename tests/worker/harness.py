@@ -51,6 +51,7 @@ class Store:
 
     def __init__(self):
         self.blobs, self.revisions, self.sessions = {}, {}, {}
+        self.deliveries, self.reports = {}, []
         self.ids, self.lock = itertools.count(1), threading.Lock()
         self.reads, self.saves, self.state_fetches = Counter(), [], 0
 
@@ -71,6 +72,10 @@ class Store:
     def unpack(self, tenant, tensor):
         data = self.blobs[tenant, tensor.blob] if tensor.blob else tensor.data
         return from_bytes(data, tensor.dtype, tensor.shape)
+
+    def report(self, task_id, report):
+        self.reports.append(report)
+        return self.deliveries.pop(task_id, lambda _: True)(report)
 
     def revision(self, revision):
         return over_the_wire(self.revisions[revision])
@@ -181,7 +186,8 @@ class Session:
                 self._commit(task, report)
             return accept
 
-        self.executor.perform(task, deliver, watch or Watch())
+        self.store.deliveries[task.id] = deliver
+        self.executor.perform(task, watch or Watch())
         return self.report
 
     def _commit(self, task, report):

@@ -2,13 +2,13 @@
 
 import base64
 from contextlib import nullcontext
+from functools import partial
 
 import msgspec
 import pytest
 
 from graphmill_models.api.protocol import ContextKey, Outcome, Report, Task, Work
-from graphmill_models.errors import InvalidInput
-from graphmill_worker.data.upstream import LeaseLost
+from graphmill_worker.data.upstream import LeaseLost, ReportRejected
 from graphmill_worker.process.tasks import Tasks
 
 
@@ -16,7 +16,7 @@ class Bench:
     """Stands for both the executor and the link."""
 
     def __init__(self, perform, refusals=0):
-        self.perform, self.refusals = perform, refusals
+        self.perform, self.refusals = partial(perform, self), refusals
         self.reports, self.released = [], []
         self.tasks = Tasks(self, self)
 
@@ -30,7 +30,7 @@ class Bench:
     def report(self, task_id, report):
         if self.refusals:
             self.refusals -= 1
-            raise InvalidInput("too large")
+            raise ReportRejected("too large")
         self.reports.append(report)
         return True
 
@@ -41,22 +41,24 @@ class Bench:
         return [[outcome.status for outcome in report.outcomes] for report in self.reports]
 
 
-def succeed(task, deliver, watch):
-    return deliver(Report([Outcome(job.id, "succeeded") for job in task.jobs]))
+def succeed(link, task, watch):
+    outcomes = [Outcome(job.id, "succeeded") for job in task.jobs]
+    link.report(task.id, Report(outcomes))
+    return outcomes
 
 
 def raising(error):
-    def perform(task, deliver, watch):
+    def perform(link, task, watch):
         raise error
 
     return perform
 
 
 def test_repeated_message_is_ignored_while_its_task_runs_and_afterwards():
-    def perform(task, deliver, watch):
+    def perform(link, task, watch):
         assert bench.tasks.held() == [7]
         bench.send()
-        succeed(task, deliver, watch)
+        return succeed(link, task, watch)
 
     bench = Bench(perform)
     bench.send()
@@ -84,11 +86,10 @@ def test_unexpected_error_in_a_checkpoint_counts_as_a_failed_replay():
     assert "oops" in bench.reports[0].replay_error
 
 
-def test_result_that_cannot_be_stored_fails_its_job_and_counts_as_refused():
-    verdicts = []
-    bench = Bench(lambda *arguments: verdicts.append(succeed(*arguments)), refusals=1)
+def test_result_that_cannot_be_stored_fails_its_job():
+    bench = Bench(succeed, refusals=1)
     bench.send()
-    assert (verdicts, bench.statuses()) == ([False], [["failed"]])
+    assert bench.statuses() == [["failed"]]
     assert "too large" in bench.reports[0].outcomes[0].error.error
 
 

@@ -260,9 +260,7 @@ def test_nothing_is_saved_between_a_steps_compute_and_its_verdict(
     executor, task = session.executor, session.task("checkpoint")
     thread = threading.Thread(
         target=lambda: (
-            executor.evict(session.id)
-            if chore == "evict"
-            else executor.perform(task, lambda _: True, Watch())
+            executor.evict(session.id) if chore == "evict" else executor.perform(task, Watch())
         )
     )
     waiting, settled = threading.Event(), executor._memory.sessions[session.id].settled
@@ -291,18 +289,18 @@ def test_training_is_bit_equal_beside_checkpoints_evictions_and_refusals(model, 
             train(graph, [step, step + 1])
 
     def save(session):
-        executor.perform(session.task("checkpoint"), reports.append, Watch())
+        executor.perform(session.task("checkpoint"), Watch())
 
     def evict(session):
         executor.evict(session.id)
 
-    store, chores, reports = Store(), [], []
+    store, chores = Store(), []
     executor = store.executor(budget=9000)  # Two of the three sessions fit.
     sessions = [store.session(executor) for _ in range(3)]
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(learn, sessions))
     assert [chore.exception() for chore in chores] == [None] * 90
-    assert {(report.drift, report.replay_error) for report in reports} == {(None, None)}
+    assert {(report.drift, report.replay_error) for report in store.reports} == {(None, None)}
     plain_loop(model, adamw(model), range(60))
     for session in sessions:
         assert_bit_equal(session, model)

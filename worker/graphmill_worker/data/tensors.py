@@ -20,6 +20,10 @@ class Job(Struct, gc=False):
     work: Work
     inputs: Mapping[str, Value]
 
+    @property
+    def seed(self) -> int:
+        return self.work.id if self.work.seed is None else self.work.seed
+
 
 def input_bytes(job: Job) -> int:
     return sum(value.nbytes for value in job.inputs.values())

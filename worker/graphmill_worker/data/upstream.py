@@ -1,15 +1,19 @@
-"""All that the runtime needs from outside its process."""
+"""All that the executor needs from the scheduler, with no word of how it is reached."""
 
 from pathlib import Path
 from typing import Protocol
 
-from graphmill_models.api.protocol import Revision, Save, State, Task
+from graphmill_models.api.protocol import Report, Revision, Save, State, Task
 from graphmill_models.errors import Error
 from graphmill_models.tensors import Digest
 
 
 class LeaseLost(Error):
     """The task is no longer this worker's. It is dropped without a report."""
+
+
+class ReportRejected(Error):
+    """The scheduler could not take a report as it was, such as one that is too large."""
 
 
 class DamagedBlob(Error):
@@ -20,6 +24,9 @@ class DamagedBlob(Error):
 
 class Source(Protocol):
     """Every call is thread-safe, and waits out a scheduler that cannot be reached."""
+
+    def report(self, task_id: int, report: Report) -> bool:
+        """Ends a task, and says whether its lease still stood."""
 
     def revision(self, revision: int) -> Revision: ...
 

@@ -61,6 +61,10 @@ class CpuDevice(Device):
             tensors = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors]
         return [row_major(tensor) for tensor in tensors]
 
+    def seed(self, seed: int) -> None:
+        # torch.manual_seed takes a stack trace for each kind of accelerator that is not there.
+        torch.default_generator.manual_seed(seed)
+
     def synchronize(self) -> None:
         pass
 

@@ -87,6 +87,9 @@ class Device(ABC):
     def check(self, error: BaseException) -> None:
         """Raises `DevicePoisoned` if the device is of no more use after this error."""
 
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return True

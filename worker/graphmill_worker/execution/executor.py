@@ -1,226 +1,181 @@
-"""Performs the scheduler's tasks on one device: fetch, compute, upload, report.
+"""Performs the scheduler's tasks on one device: fetch, build, compute, store, report.
 
-Only the computing holds the lock, so one task's fetching and reporting overlap another's compute.
+Only building and computing hold the compute lock, so one task's transfers overlap another's work.
 """
 
+import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
-
-import torch
 
 from graphmill_models.api.protocol import Context, ContextKey, Outcome, Report, Task
-from graphmill_models.errors import Failure, InvalidInput, JobFailed
-from graphmill_models.tensors import Output
+from graphmill_models.errors import InvalidInput
+from graphmill_models.ids import job_id
 from graphmill_worker.builds.build import Build
 from graphmill_worker.builds.compiler import Compiler
 from graphmill_worker.data.tensors import Job
-from graphmill_worker.data.upstream import DamagedBlob, Source
+from graphmill_worker.data.upstream import Source
 from graphmill_worker.devices.events import EventManager
 from graphmill_worker.devices.interface import Device, DevicePoisoned
-from graphmill_worker.execution import loading
-from graphmill_worker.execution.calls import run_calls
-from graphmill_worker.execution.reads import Reader
-from graphmill_worker.execution.transfers import Fetcher, note_damage, upload
-from graphmill_worker.execution.turns import Runtime, Turn, Watch, describe
-from graphmill_worker.execution.writes import Writer
+from graphmill_worker.execution.calls import OpRunner
+from graphmill_worker.execution.loading import Built, Loader
+from graphmill_worker.execution.outcomes import Stopped, combined, split_cancelled
+from graphmill_worker.execution.reads import ReadRunner
+from graphmill_worker.execution.runtime import Runtime
+from graphmill_worker.execution.transfers import Fetched, Fetcher, Stored, store
+from graphmill_worker.execution.watches import Watch
+from graphmill_worker.execution.writes import WriteRunner
 from graphmill_worker.ops import plugins
 from graphmill_worker.ops.manager import SingleOps
 from graphmill_worker.state import checkpoints
+from graphmill_worker.state.checkpoints import Snapshot
 from graphmill_worker.state.memory import Memory
 from graphmill_worker.state.sessions import Session
 
-__all__ = ["Executor", "Watch"]
+log = logging.getLogger(__name__)
 
-Deliver = Callable[[Report], bool]
-
-_REPORTED = (DevicePoisoned, loading.ReplayFailed)
-"""These end a task's compute, and its report says what became of the jobs."""
-
-_PREFETCH_SHARE = 32
-"""A task that waits for its turn may put one part in so many of the budget on the device."""
+_PREFETCH_SHARE = 1 / 32
+"""A task that is waiting for the device may prefetch this much of the budget."""
 
 
 class Executor:
     """Thread-safe."""
 
     def __init__(self, device: Device, source: Source, budget: int) -> None:
-        self._device, self._source = device, source
+        counters, events = Counter[str](), EventManager(device)
+        events.init()
+        self._source = source
+        self._ops, self._compiler = SingleOps(device), Compiler(device, source)
+        self._memory = Memory(budget, device, source, counters, self._ops.release)
+        self._runtime = Runtime(device, events, self._memory, counters)
+        self._loader = Loader(self._runtime, source, self._compiler)
         self._lock = threading.Lock()
+        self._unsettled: dict[int, Session] = {}
+        """By task: the sessions that hold writes which the scheduler has yet to accept."""
         self._lost: DevicePoisoned | None = None
         """Its traceback keeps the run's tensors. Freeing one on a lost GPU aborts the process."""
-        counters = Counter[str]()
-        self._memory = Memory(budget, device, source, counters)
-        self._runtime = Runtime(
-            device,
-            source,
-            EventManager(device),
-            self._memory,
-            Compiler(device, source),
-            SingleOps(device),
-            counters,
-        )
-        self._runtime.events.init()
 
-    def perform(self, task: Task, deliver: Deliver, watch: Watch) -> None:
-        """Calls `deliver` once, unless the lease is lost or the scheduler is out of reach."""
+    def perform(self, task: Task, watch: Watch) -> list[Outcome]:
+        """Takes a task to its report, and returns the outcomes that were reported."""
         if task.kind == "checkpoint":
-            self._checkpoint(task, deliver, watch)
-            return
-        report = Report()
-        jobs = self._fetch(task, report)
-        unsettled: Session | None = None
-        stands = False
+            self._checkpoint(task)
+            return []
+        fetched = self._fetch(task)
+        committed = False
         try:
-            with suppress(*_REPORTED), self._turn(task, watch, report) as turn:
-                # The other slot's jobs are not to blame for a device that was lost before them.
-                self._raise_if_lost()
-                build = self._prepare(turn, jobs)
-                if task.writes and build:
-                    unsettled = turn.session
-                    unsettled.settled.clear()
-                self._compute(turn, build, jobs)
-            if report.replay_error:
-                report.outcomes.clear()
-            if task.writes:
-                report.outcomes.sort(key=attrgetter("id"))
-            stored = upload(self._source, task.tenant, report, writes=task.writes)
-            stands = deliver(report) and stored and not report.replay_error
+            with self._holding_device(task.session):
+                session = self._memory.use(task)
+                built = self._build(task, session, fetched.jobs)
+                computed = self._compute(task, session, built.build, fetched.jobs, watch)
+            stored = store(self._source, task, combined([fetched.report, built.report, computed]))
+            committed = self._report(task, stored)
         finally:
-            if unsettled:
-                self._settle(unsettled, stands)
+            self._settle(task, committed)
         self._raise_if_lost()
+        return stored.report.outcomes
 
-    def contexts(self) -> list[Context]:
-        """Never waits for a job."""
-        return self._memory.registry.contexts()
-
-    def counters(self) -> dict[str, int]:
-        """Never waits for a job."""
-        runtime = self._runtime
-        return {**runtime.counters, **runtime.ops.counters, **runtime.compiler.counters}
-
-    def operators(self) -> list[str]:
-        """The custom operators that this worker's plug-ins allow."""
-        return plugins.operators()
-
-    def release(self, key: ContextKey) -> None:
-        """Destroys a context without saving. One that is not here is ignored."""
-        with self._settled(key.session):
-            self._memory.release(key)
-            self._memory.return_freed()
-
-    def evict(self, session: int) -> None:
-        """Saves the session's writes, if it is here and has any, and destroys its contexts."""
-        with self._settled(session):
-            if resident := self._memory.sessions.get(session):
-                self._memory.evict(resident)
-                self._memory.return_freed()
-
-    def shutdown(self) -> None:
-        self._runtime.compiler.close()
-        with self._lock:
-            self._memory.close()
-            self._runtime.ops.close()
-            self._runtime.events.release()
-
-    def _fetch(self, task: Task, report: Report) -> list[Job]:
+    def _fetch(self, task: Task) -> Fetched:
+        """The jobs with their inputs at hand."""
         if task.kind == "build":
-            return [Job(work, {}) for work in task.jobs]
+            return Fetched([Job(work, {}) for work in task.jobs], Report())
         # A single op places its own inputs, which may have to go in tiles.
-        allowance = 0 if task.kind == "op" else self._memory.budget // _PREFETCH_SHARE
-        kept = partial(self._find_kept, task.session)
-        fetcher = Fetcher(self._source, self._device, task.tenant, allowance, kept)
-        return fetcher.jobs(task.jobs, report)
+        prefetch = 0 if task.kind == "op" else int(self._memory.budget * _PREFETCH_SHARE)
+        find_kept = partial(self._memory.find_kept, task.session)
+        fetcher = Fetcher(self._source, self._runtime.device, task.tenant, prefetch, find_kept)
+        return fetcher.fetch(task.jobs)
 
-    def _find_kept(self, session: int, origin: Output) -> torch.Tensor | None:
-        resident = self._memory.sessions.get(session)
-        kept = resident.kept.find(origin) if resident else None
-        self._runtime.counters["chain_misses" if kept is None else "chain_hits"] += 1
-        return kept
-
-    def _prepare(self, turn: Turn, jobs: list[Job]) -> Build | None:
-        """The task's build, on the values that it follows. Without one, no job of a graph runs."""
-        task, report = turn.task, turn.report
-        if task.revision is None or not jobs:
-            return None
+    def _build(self, task: Task, session: Session, jobs: list[Job]) -> Built:
+        """The task's graph, ready to run on the values that its jobs must see."""
+        if task.revision is None or not jobs or self._lost:
+            return Built(None, Report())
         try:
-            loading.catch_up(turn)
-            build = loading.ready(turn, task.revision)
-            if build.written and task.kind == "run" and not task.writes:
-                raise JobFailed(f"graph {build.revision.name!r} writes, but was sent as a reader")
-        except (*loading.NOT_THE_JOBS_FAULT, loading.ReplayFailed):
-            raise
-        except Exception as error:
-            self._device.check(error)
-            if isinstance(error, DamagedBlob):
-                note_damage(report, error.digest)
-            failure = Failure(describe(error))
-            report.outcomes += [Outcome(job.work.id, "failed", error=failure) for job in jobs]
-            return None
-        # Every time, since the report of the task that built it may never have been accepted.
-        report.written = sorted(build.written)
-        return build
+            return self._loader.prepare(task, session, task.revision, jobs)
+        except (Stopped, DevicePoisoned) as stop:
+            return Built(None, self._stopped(stop))
 
-    def _compute(self, turn: Turn, build: Build | None, jobs: list[Job]) -> None:
-        if turn.task.kind == "op":
-            run_calls(turn, jobs)
-        elif build is None:
+    def _compute(
+        self, task: Task, session: Session, build: Build | None, jobs: list[Job], watch: Watch
+    ) -> Report:
+        """The jobs' outcomes. If the task is stopped, those that ended before it still count."""
+        parts = []
+        try:
+            for part in self._run(task, session, build, jobs, watch):
+                parts.append(part)
+        except (Stopped, DevicePoisoned) as stop:
+            return combined([*parts, self._stopped(stop)])
+        return combined([*parts, Report(notice=build.take_notice())] if build else parts)
+
+    def _run(
+        self, task: Task, session: Session, build: Build | None, jobs: list[Job], watch: Watch
+    ) -> Iterator[Report]:
+        # Jobs that meet a lost device are not to blame. With no outcome, they are queued again.
+        if task.kind == "op" and not self._lost:
+            return OpRunner(self._runtime, session, self._ops, watch).run(jobs)
+        if build is None:
+            return iter(())
+        if task.kind == "build":
+            return _confirm_build(session, build, jobs, watch)
+        if not task.writes:
+            return ReadRunner(self._runtime, session, build, watch).run(jobs)
+        self._unsettle(task, session)
+        return WriteRunner(self._runtime, session, build, watch, self._loader, task).run(jobs)
+
+    def _report(self, task: Task, stored: Stored) -> bool:
+        """Says whether the scheduler has taken all that the task did."""
+        if not self._source.report(task.id, stored.report):
+            return False
+        for outcome in stored.report.outcomes:
+            if outcome.error:
+                fields = {"job": job_id(outcome.id), "session": task.session_name}
+                log.info("a job failed: %s", outcome.error.error, extra=fields)
+        return stored.complete
+
+    def _unsettle(self, task: Task, session: Session) -> None:
+        """Keeps others away from a session, because the scheduler may yet refuse its writes."""
+        self._unsettled[task.id] = session
+        session.settled.clear()
+
+    def _settle(self, task: Task, committed: bool) -> None:
+        """Lets others use the session again. Writes that were not committed are dropped."""
+        if (session := self._unsettled.pop(task.id, None)) is None:
             return
-        elif turn.task.kind == "build":
-            _confirm(turn, build, jobs)
-        elif turn.task.writes:
-            Writer(turn, build).run(jobs)
-        else:
-            Reader(turn, build).run(jobs)
-        if build:
-            turn.report.notice = build.take_notice()
-
-    def _settle(self, session: Session, stands: bool) -> None:
-        """Lets others at a session again. Writes that were not committed must never be seen."""
-        if not stands:
+        if not committed:
             session.last_write_id = None
         session.settled.set()
-        if not stands and self._lost is None:
-            with self._settled(session.id):
+        if not committed and not self._lost:
+            with self._holding_device(session.id):
+                # Another task may have loaded the session afresh in the meantime.
                 if session.last_write_id is None:
                     session.drop_state()
 
-    def _checkpoint(self, task: Task, deliver: Deliver, watch: Watch) -> None:
-        report, snapshot = Report(), None
-        with suppress(*_REPORTED), self._turn(task, watch, report) as turn:
-            self._raise_if_lost()
-            # Job ids rise, so a state that is ahead of the task has a higher one.
-            if (
-                turn.session.last_write_id is None
-                or turn.session.last_write_id < task.last_write_id
-            ):
-                loading.reload(turn)
-            snapshot = checkpoints.snapshot(turn.session, self._device)
+    def _checkpoint(self, task: Task) -> None:
+        """Copies the unsaved writes to the host, and uploads them while the device goes on."""
+        with self._holding_device(task.session):
+            snapshot, report = self._snapshot(task, self._memory.use(task))
         save = snapshot.commit(self._source) if snapshot else None
-        deliver(report)
+        self._source.report(task.id, report)
         self._raise_if_lost()
         if snapshot and save:
             with self._lock:
                 self._runtime.counters["checkpoints"] += 1
                 snapshot.session.saved(save.variables, save.trainers, save.saved_write_id)
 
-    @contextmanager
-    def _turn(self, task: Task, watch: Watch, report: Report) -> Iterator[Turn]:
-        with self._settled(task.session):
-            turn = Turn(self._runtime, task, self._memory.use(task), watch, report)
-            try:
-                yield turn
-            except DevicePoisoned as error:
-                self._lost = error
-                raise
+    def _snapshot(self, task: Task, session: Session) -> tuple[Snapshot | None, Report]:
+        if self._lost:
+            return None, Report()
+        # Ids rise, so a session that has gone on past the task has a higher one, and will do.
+        behind = session.last_write_id is None or session.last_write_id < task.last_write_id
+        try:
+            report = self._loader.reload(task, session) if behind else Report()
+            return checkpoints.snapshot(session, self._runtime.device), report
+        except (Stopped, DevicePoisoned) as stop:
+            return None, self._stopped(stop)
 
     @contextmanager
-    def _settled(self, session: int) -> Iterator[None]:
-        """Holds the compute lock, at a time when the session is waiting for no verdict."""
+    def _holding_device(self, session: int) -> Iterator[None]:
+        """Holds the compute lock, at a time when the session is settled."""
         while True:
             with self._lock:
                 resident = self._memory.sessions.get(session)
@@ -229,21 +184,65 @@ class Executor:
                     return
             resident.settled.wait()
 
+    def _stopped(self, stop: Stopped | DevicePoisoned) -> Report:
+        """What a task that cannot go on has to report. Remembers if the device is lost."""
+        if isinstance(stop, DevicePoisoned):
+            self._lost = stop
+            return Report()
+        self._lost = stop.lost
+        return stop.report
+
     def _raise_if_lost(self) -> None:
-        if self._lost is not None:
+        if self._lost:
             raise DevicePoisoned(str(self._lost))
 
+    def contexts(self) -> list[Context]:
+        """Never waits for a job."""
+        return self._memory.registry.contexts()
 
-def _confirm(turn: Turn, build: Build, jobs: list[Job]) -> None:
-    """Ends a build's job. Nothing is run: a trial would cost as much as the first real job."""
-    for job in turn.wanted(jobs):
+    def counters(self) -> dict[str, int]:
+        """Never waits for a job."""
+        return {**self._runtime.counters, **self._ops.counters, **self._compiler.counters}
+
+    def operators(self) -> list[str]:
+        """The custom operators that this worker's plug-ins allow."""
+        return plugins.operators()
+
+    def release(self, key: ContextKey) -> None:
+        """Destroys a context without saving. One that is not here is ignored."""
+        with self._holding_device(key.session):
+            self._memory.release(key)
+            self._memory.return_freed()
+
+    def evict(self, session: int) -> None:
+        """Saves the session's writes, if it is here and has any, and destroys its contexts."""
+        with self._holding_device(session):
+            if resident := self._memory.sessions.get(session):
+                self._memory.evict(resident)
+                self._memory.return_freed()
+
+    def shutdown(self) -> None:
+        self._compiler.close()
+        with self._lock:
+            self._memory.close()
+            self._ops.close()
+            self._runtime.events.release()
+
+
+def _confirm_build(
+    session: Session, build: Build, jobs: list[Job], watch: Watch
+) -> Iterator[Report]:
+    """Ends a build's jobs. Nothing is run: a trial would cost as much as the first real job."""
+    wanted, cancelled = split_cancelled(jobs, watch)
+    yield Report(cancelled)
+    for job in wanted:
         specs = build.signature.example() if job.work.specs is None else job.work.specs
         try:
             if job.work.specs is not None:
                 build.signature.check(specs)
         except InvalidInput as error:
-            turn.end(Outcome(job.work.id, "failed", error=error.failure()))
+            yield Report([Outcome(job.work.id, "failed", error=error.failure())])
         else:
             ordered = [specs[port.name] for port in build.signature.inputs]
-            build.tiers.anticipate(turn.session.arguments(build), ordered)
-            turn.end(Outcome(job.work.id, "succeeded"))
+            build.tiers.anticipate(session.arguments(build), ordered)
+            yield Report([Outcome(job.work.id, "succeeded")])

@@ -1,180 +1,200 @@
 """Brings a session to the state that a task names, and a graph to the point where it can run."""
 
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from graphmill_models.api.protocol import LoggedWrite, State
-from graphmill_models.errors import Error, Unavailable
+from graphmill_models.api.protocol import LoggedWrite, Outcome, Report, State, Task
+from graphmill_models.errors import Failure, JobFailed, Unavailable
 from graphmill_models.graph import validation
 from graphmill_models.ids import job_id
 from graphmill_models.limits import size_text
+from graphmill_models.tensors import Digest
 from graphmill_worker.builds.build import Build
-from graphmill_worker.data.upstream import DamagedBlob, LeaseLost
+from graphmill_worker.builds.compiler import Compiler
+from graphmill_worker.data.tensors import Job
+from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Source
 from graphmill_worker.devices.interface import DevicePoisoned
-from graphmill_worker.execution.steps import cause_of, step
-from graphmill_worker.execution.transfers import Fetcher, note_damage
-from graphmill_worker.execution.turns import Turn, describe
+from graphmill_worker.execution.outcomes import Stopped, cause_of, combined, describe, device_loss
+from graphmill_worker.execution.runtime import Runtime
+from graphmill_worker.execution.steps import step
+from graphmill_worker.execution.transfers import Fetcher
 from graphmill_worker.ops import plugins
 from graphmill_worker.state.memory import OverBudget
+from graphmill_worker.state.sessions import Session
 
-NOT_THE_JOBS_FAULT = (LeaseLost, Unavailable, DevicePoisoned, OSError)
-"""These say nothing about a job, and are left to the executor's caller."""
-
-
-class ReplayFailed(Error):
-    """The session's state could not be rebuilt, for the reason that the report has."""
+_NOT_THE_JOBS_FAULT = (LeaseLost, Unavailable, OSError)
+"""These say nothing about a job or a session, and are left to the executor's caller."""
 
 
-def catch_up(turn: Turn) -> None:
-    """Makes the session's values those after the write that the task follows."""
-    session, task = turn.session, turn.task
-    if session.last_write_id != task.last_write_id:
-        reload(turn)
-    elif (
-        session.manifest_version != task.manifest_version
-        or session.format_changes < task.format_changes
-    ):
-        session.learn(turn.runtime.source.state(task, log=False))
+class Built(NamedTuple):
+    build: Build | None
+    """Without one, no job of a graph runs."""
+    report: Report
 
 
-def reload(turn: Turn, since: list[LoggedWrite] | None = None) -> None:
-    """Loads the checkpoint, and replays the log and then `since`, the task's own steps so far."""
-    session, task, started = turn.session, turn.task, time.perf_counter()
-    state = turn.runtime.source.state(task, log=True)
-    # A checkpoint may be of any committed write, and later ones may have been made since its lease.
-    if state.last_write_id != task.last_write_id and task.kind != "checkpoint":
-        turn.report.replay_error = (
-            f"expected the values after write {job_id(task.last_write_id)}; "
-            f"got those after {job_id(state.last_write_id)}"
-        )
-        raise ReplayFailed(turn.report.replay_error)
-    loading, seconds = turn.report.loading, turn.report.seconds
-    session.drop_state()
-    session.learn(state)
-    try:
-        _replay(turn, state, since or [])
-    except BaseException:
-        session.drop_state()
-        raise
-    turn.report.loading = loading + time.perf_counter() - started
-    turn.report.seconds = seconds
+class Loader:
+    """Its methods need the compute lock. They raise `Stopped` if a log cannot be replayed."""
 
+    def __init__(self, runtime: Runtime, source: Source, compiler: Compiler) -> None:
+        self._runtime, self._source, self._compiler = runtime, source, compiler
+        self._device, self._memory = runtime.device, runtime.memory
 
-def ready(turn: Turn, revision: int) -> Build:
-    """The revision's build, with its variables and its optimiser on the device."""
-    session = turn.session
-    build = session.builds.get(revision)
-    if build and session.variables.bound(revision) is not None and _has_trainer(turn, build):
-        return build
-    started = time.perf_counter()
-    try:
-        build = build or _build(turn, revision)
-        while not _load(turn, build):
-            pass
-    except BaseException:
-        session.destroy_build(revision)
-        raise
-    turn.report.loading += time.perf_counter() - started
-    return build
-
-
-def _has_trainer(turn: Turn, build: Build) -> bool:
-    return build.training is None or turn.session.trainers.find(build) is not None
-
-
-def _build(turn: Turn, number: int) -> Build:
-    runtime, session = turn.runtime, turn.session
-    revision = runtime.source.revision(number)
-    data = runtime.source.read(session.tenant, revision.graph)
-    graph = validation.parse(bytes(data), plugins.operators())
-    build = Build(
-        session.tenant, revision, graph, session.resident, runtime.device, runtime.compiler
-    )
-    session.add_build(build)
-    runtime.counters["builds"] += 1
-    return build
-
-
-def _load(turn: Turn, build: Build) -> bool:
-    """Says False if the device ran out of memory, and something has been evicted since."""
-    session, memory, variables = turn.session, turn.runtime.memory, turn.session.variables
-    build.check_variables(variables.stored)
-    size = variables.size(build.needs, build.written) + build.training_bytes() + build.nbytes
-
-    def shortfall() -> int:
-        optimizer = 0 if _has_trainer(turn, build) else build.training_bytes()
-        return variables.shortfall(build.needs, build.written) + optimizer
-
-    too_large = OverBudget(
-        f"graph {build.revision.name!r} of session {session.name!r} needs {size_text(size)} on the "
-        f"device, which does not fit this worker's memory budget of {size_text(memory.budget)}"
-    )
-    if size > memory.budget:
-        raise too_large
-    if shortfall() > memory.room:
-        variables.unshare(build.written)
-    if not memory.make_room(session, build.revision.id, shortfall):
-        raise too_large
-    try:
-        session.arguments(build)
-        session.trainers.load(build)
-    except (RuntimeError, MemoryError) as error:
-        if not turn.runtime.device.is_out_of_memory(error):
-            raise
-    else:
-        return True
-    if not memory.relieve(session, build.revision.id):
-        raise OverBudget(
-            f"out of memory: graph {build.revision.name!r} needs {size_text(size)}, and "
-            f"{memory.sizes(session)}"
-        )
-    return False
-
-
-def _replay(turn: Turn, state: State, since: list[LoggedWrite]) -> None:
-    turn.session.last_write_id = state.saved_write_id
-    for logged in [*state.log, *since]:
+    def prepare(self, task: Task, session: Session, revision: int, jobs: list[Job]) -> Built:
+        """A graph that cannot be built or loaded fails all of the task's jobs."""
+        report = Report()
         try:
-            while not _repeat(turn, logged):
-                pass
-        except NOT_THE_JOBS_FAULT as error:
-            if isinstance(error, DevicePoisoned):
-                turn.report.replay_error = _cannot_replay(logged, error)
+            report = self._catch_up(task, session)
+            build, seconds = self.ready(session, revision)
+            if build.written and task.kind == "run" and not task.writes:
+                raise JobFailed(f"graph {build.revision.name!r} writes, but was sent as a reader")
+        except (*_NOT_THE_JOBS_FAULT, Stopped, DevicePoisoned):
             raise
         except Exception as error:
-            cause = cause_of(error)
-            if isinstance(cause, DamagedBlob):
-                note_damage(turn.report, cause.digest)
-            turn.report.replay_error = _cannot_replay(logged, cause)
-            turn.runtime.device.check(cause)
-            raise ReplayFailed(turn.report.replay_error) from None
-    turn.session.last_write_id = since[-1].work.id if since else state.last_write_id
+            self._device.check(error)
+            failure = Failure(describe(error))
+            outcomes = [Outcome(job.work.id, "failed", error=failure) for job in jobs]
+            return Built(None, combined([report, Report(outcomes, damaged=_damaged(error))]))
+        report.loading += seconds
+        # Every time, since the report of the task that built it may never have been accepted.
+        report.written = sorted(build.written)
+        return Built(build, report)
 
+    def reload(self, task: Task, session: Session, since: Sequence[LoggedWrite] = ()) -> Report:
+        """Loads the checkpoint, and replays the log and then `since`, the task's own writes."""
+        started = time.perf_counter()
+        state = self._source.state(task, log=True)
+        # A checkpoint may be of any committed write, and more may have come since its lease.
+        if state.last_write_id != task.last_write_id and task.kind != "checkpoint":
+            reason = (
+                f"expected the values after write {job_id(task.last_write_id)}; "
+                f"got those after {job_id(state.last_write_id)}"
+            )
+            raise Stopped(Report(replay_error=reason))
+        session.drop_state()
+        session.learn(state)
+        try:
+            drift = self._replay(session, state, since)
+        except BaseException:
+            session.drop_state()
+            raise
+        return Report(loading=time.perf_counter() - started, drift=drift)
 
-def _repeat(turn: Turn, logged: LoggedWrite) -> bool:
-    """Says False if the device ran out of memory, and something has been evicted since."""
-    runtime, session = turn.runtime, turn.session
-    build = ready(turn, logged.revision)
-    if not build.written:
-        # It counted as a writer only because it had not been built.
-        return True
-    job = Fetcher(runtime.source, runtime.device, session.tenant).job(logged.work)
-    try:
-        outcome = step(turn, build, job)
-    except (RuntimeError, MemoryError) as error:
-        if runtime.device.is_out_of_memory(error) and runtime.memory.relieve(
-            session, logged.revision
-        ):
-            return False
-        raise
-    runtime.counters["replayed_writes"] += 1
-    if outcome.fingerprint != logged.fingerprint and turn.report.drift is None:
-        turn.report.drift = (
+    def ready(self, session: Session, revision: int) -> tuple[Build, float]:
+        """The build, with its variables and optimiser on the device, and the seconds that took."""
+        build = session.builds.get(revision)
+        if build and session.variables.bound(revision) is not None and _has_trainer(session, build):
+            return build, 0.0
+        started = time.perf_counter()
+        try:
+            build = build or self._build(session, revision)
+            self._load(session, build)
+        except BaseException:
+            session.destroy_build(revision)
+            raise
+        return build, time.perf_counter() - started
+
+    def _catch_up(self, task: Task, session: Session) -> Report:
+        """Makes the session's values those that the task's jobs must see."""
+        if session.last_write_id != task.last_write_id:
+            return self.reload(task, session)
+        new_formats = session.format_changes < task.format_changes
+        if new_formats or session.manifest_version != task.manifest_version:
+            session.learn(self._source.state(task, log=False))
+        return Report()
+
+    def _build(self, session: Session, revision_id: int) -> Build:
+        revision = self._source.revision(revision_id)
+        data = self._source.read(session.tenant, revision.graph)
+        graph = validation.parse(bytes(data), plugins.operators())
+        build = Build(
+            session.tenant, revision, graph, session.resident, self._device, self._compiler
+        )
+        session.add_build(build)
+        self._runtime.counters["builds"] += 1
+        return build
+
+    def _load(self, session: Session, build: Build) -> None:
+        """Puts the build's variables and optimiser on the device, evicting others if it must."""
+        variables = session.variables
+        build.check_variables(variables.stored)
+        size = variables.size(build.needs, build.written) + build.training_bytes() + build.nbytes
+        while True:
+            self._make_room(session, build, size)
+            try:
+                session.arguments(build)
+                session.trainers.load(build)
+                return
+            except (RuntimeError, MemoryError) as error:
+                if not self._device.is_out_of_memory(error):
+                    raise
+            if not self._memory.relieve(session, build.revision.id):
+                raise OverBudget(
+                    f"out of memory: graph {build.revision.name!r} needs {size_text(size)}, and "
+                    f"{self._memory.sizes(session)}"
+                )
+
+    def _make_room(self, session: Session, build: Build, size: int) -> None:
+        def shortfall() -> int:
+            optimizer = 0 if _has_trainer(session, build) else build.training_bytes()
+            return session.variables.shortfall(build.needs, build.written) + optimizer
+
+        if size <= self._memory.budget:
+            if shortfall() > self._memory.room:
+                session.variables.unshare(build.written)
+            if self._memory.make_room(session, build.revision.id, shortfall):
+                return
+        raise OverBudget(
+            f"graph {build.revision.name!r} of session {session.name!r} needs {size_text(size)} "
+            "on the device, which does not fit this worker's memory budget of "
+            f"{size_text(self._memory.budget)}"
+        )
+
+    def _replay(self, session: Session, state: State, since: Sequence[LoggedWrite]) -> str | None:
+        """Returns a warning about the first write whose outputs came out differently."""
+        session.last_write_id, drift = state.saved_write_id, None
+        for write in [*state.log, *since]:
+            try:
+                warning = self._repeat(session, write)
+            except _NOT_THE_JOBS_FAULT:
+                raise
+            except Exception as error:
+                cause = cause_of(error)
+                reason = f"job {job_id(write.work.id)} could not be replayed: {describe(cause)}"
+                report = Report(drift=drift, replay_error=reason, damaged=_damaged(cause))
+                raise Stopped(report, device_loss(self._device, cause)) from None
+            drift = drift or warning
+        session.last_write_id = since[-1].work.id if since else state.last_write_id
+        return drift
+
+    def _repeat(self, session: Session, write: LoggedWrite) -> str | None:
+        """Returns a warning if the outputs are not those that were committed."""
+        while True:
+            build, _ = self.ready(session, write.revision)
+            if not build.written:
+                # It counted as a writer only because it had not been built.
+                return None
+            job = Fetcher(self._source, self._device, session.tenant).job(write.work)
+            try:
+                outcome = step(self._runtime, session, build, job)
+                break
+            except (RuntimeError, MemoryError) as error:
+                out_of_memory = self._device.is_out_of_memory(error)
+                if not (out_of_memory and self._memory.relieve(session, write.revision)):
+                    raise
+        self._runtime.counters["replayed_writes"] += 1
+        if outcome.fingerprint == write.fingerprint:
+            return None
+        return (
             f"replaying job {job_id(job.work.id)} of graph {build.revision.name!r} gave other "
             "outputs than were committed. Replay is bit-equal only with the same architecture, "
             "torch version and thread count, and deterministic kernels"
         )
-    return True
 
 
-def _cannot_replay(logged: LoggedWrite, error: BaseException) -> str:
-    return f"job {job_id(logged.work.id)} could not be replayed: {describe(error)}"
+def _has_trainer(session: Session, build: Build) -> bool:
+    return build.training is None or session.trainers.find(build) is not None
+
+
+def _damaged(error: Exception) -> list[Digest]:
+    return [error.digest] if isinstance(error, DamagedBlob) else []

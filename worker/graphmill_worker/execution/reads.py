@@ -1,10 +1,11 @@
 """Runs the jobs of a graph that writes nothing, in batches where it allows them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
-from graphmill_models.api.protocol import Outcome
+from graphmill_models.api.protocol import Outcome, Report
 from graphmill_models.errors import JobFailed
 from graphmill_models.tensors import Tensors
 from graphmill_worker.batching.batches import Batch, on_device, part
@@ -12,124 +13,140 @@ from graphmill_worker.builds.build import Build
 from graphmill_worker.data.tensors import Job, inline, input_bytes
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.devices.events import Stopwatch
-from graphmill_worker.execution.turns import Fault, Turn
+from graphmill_worker.execution.outcomes import (
+    Fault,
+    attempt,
+    device_seconds,
+    ended,
+    failed,
+    inspection_of,
+    split_cancelled,
+)
+from graphmill_worker.execution.runtime import Runtime
+from graphmill_worker.execution.watches import Watch
+from graphmill_worker.state.sessions import Session
 
 
-class Reader:
-    def __init__(self, turn: Turn, build: Build) -> None:
-        self._turn, self._build, self._batching = turn, build, build.batching
-        self._device, self._memory = turn.runtime.device, turn.runtime.memory
+class ReadRunner:
+    def __init__(self, runtime: Runtime, session: Session, build: Build, watch: Watch) -> None:
+        self._runtime, self._session, self._build, self._watch = runtime, session, build, watch
+        self._device, self._memory, self._batching = runtime.device, runtime.memory, build.batching
         self._too_large = float("inf")
         """The inputs' bytes of the smallest batch that ran out of memory."""
 
-    def run(self, jobs: Sequence[Job]) -> None:
+    def run(self, jobs: Sequence[Job]) -> Iterator[Report]:
+        """Gives each batch's outcomes as soon as it has run."""
         for planned in self._batching.plan(jobs):
-            wanted = self._turn.wanted(planned)
+            wanted, cancelled = split_cancelled(planned, self._watch)
+            if cancelled:
+                yield Report(cancelled)
             if len(wanted) == 1:
-                self._run_alone(wanted[0])
+                yield self._run_alone(wanted[0])
             elif wanted:
-                self._run_together(wanted)
+                yield from self._run_together(wanted)
 
-    def _run_together(self, jobs: list[Job]) -> None:
+    def _run_together(self, jobs: list[Job]) -> Iterator[Report]:
         batch = self._batching.batch(jobs)
         if batch is None or batch.nbytes >= self._too_large:
-            self._run_apart(jobs)
+            yield from self._run_in_halves(jobs)
             return
-        try:
-            if self._compute_batch(batch):
-                return
-            fault = None
-        except Exception as error:
-            fault = self._turn.fault(error, jobs, self._build)
-        if fault is None or (fault.out_of_memory and self._relieve(batch.nbytes)):
-            self.run(jobs)
-        elif fault.out_of_memory:
-            self._too_large = batch.nbytes
-            self._run_apart(jobs)
+        result = attempt(partial(self._compute_batch, batch), jobs, self._device, self._build)
+        if isinstance(result, Report):
+            yield result
+            if not result.outcomes:
+                yield from self.run(jobs)
+        elif not result.out_of_memory:
+            yield from self._find_guilty(batch, result)
+        elif self._evict_for(batch.nbytes):
+            yield from self.run(jobs)
         else:
-            self._find_guilty(batch, fault)
+            self._too_large = batch.nbytes
+            yield from self._run_in_halves(jobs)
 
-    def _run_apart(self, jobs: Sequence[Job]) -> None:
-        self.run(jobs[: len(jobs) // 2])
-        self.run(jobs[len(jobs) // 2 :])
+    def _run_in_halves(self, jobs: Sequence[Job]) -> Iterator[Report]:
+        yield from self.run(jobs[: len(jobs) // 2])
+        yield from self.run(jobs[len(jobs) // 2 :])
 
-    def _find_guilty(self, batch: Batch, fault: Fault) -> None:
+    def _find_guilty(self, batch: Batch, fault: Fault) -> Iterator[Report]:
         """If no job fails by itself, then joining or padding them is what failed."""
-        outcomes, notice = self._turn.report.outcomes, self._batching.notice
-        before = len(outcomes)
-        self._turn.runtime.counters["batch_retries"] += 1
-        self._run_apart(batch.jobs)
-        innocent = all(outcome.status == "succeeded" for outcome in outcomes[before:])
-        if innocent and self._batching.notice == notice:
+        self._runtime.counters["batch_retries"] += 1
+        notice, all_succeeded = self._batching.notice, True
+        for report in self._run_in_halves(batch.jobs):
+            all_succeeded &= all(outcome.status == "succeeded" for outcome in report.outcomes)
+            yield report
+        if all_succeeded and self._batching.notice == notice:
             reason = f"jobs that succeed apart fail together, with {fault.reason}"
             self._batching.stop(batch, reason)
 
-    def _run_alone(self, job: Job) -> None:
+    def _run_alone(self, job: Job) -> Report:
         """Out of memory, it evicts, then runs in ever smaller parts, and only then fails."""
         rows = self._batching.divisible_rows(job)
-        most = min(rows, self._batching.limit)
+        part_rows = min(rows, self._batching.limit)
         while True:
-            inspection = self._turn.inspection(job.work)
-            try:
-                self._compute_job(job, most if most < rows else None, inspection)
-                return
-            except Exception as error:
-                fault = self._turn.fault(error, [job], self._build)
-            if fault.out_of_memory and self._relieve(input_bytes(job) * (most or 1) // (rows or 1)):
+            inspection = inspection_of(job.work, self._runtime)
+            compute = partial(
+                self._compute_job, job, part_rows if part_rows < rows else None, inspection
+            )
+            result = attempt(compute, [job], self._device, self._build)
+            if isinstance(result, Outcome):
+                return ended(result, inspection)
+            part_bytes = input_bytes(job) * (part_rows or 1) // (rows or 1)
+            if result.out_of_memory and self._evict_for(part_bytes):
                 continue
-            if not fault.out_of_memory or most < 2 or not self._batching.limit:
-                self._turn.fail(job, fault, inspection)
-                return
-            most = (most + 1) // 2
+            if not result.out_of_memory or part_rows < 2 or not self._batching.limit:
+                return ended(failed(job, result, self._memory, self._session), inspection)
+            part_rows = (part_rows + 1) // 2
 
-    def _relieve(self, nbytes: int) -> bool:
+    def _evict_for(self, nbytes: int) -> bool:
         # Nobody is evicted for inputs that could never fit.
-        session, revision = self._turn.session, self._build.revision.id
-        return nbytes <= self._memory.budget and self._memory.relieve(session, revision)
+        could_fit = nbytes <= self._memory.budget
+        return could_fit and self._memory.relieve(self._session, self._build.revision.id)
 
-    def _compute_batch(self, batch: Batch) -> bool:
-        """Ends the batch's jobs, unless the guard finds that its outputs cannot be used."""
-        turn, build, works = self._turn, self._build, [job.work for job in batch.jobs]
-        turn.admit(build, batch.nbytes)
-        with turn.watch.running(works), turn.stream(works[0]), torch.no_grad():
-            clock = turn.runtime.events.stopwatch()
+    def _compute_batch(self, batch: Batch) -> Report:
+        """Has no outcomes if the guard rejects the outputs. The jobs must then be planned anew."""
+        build, works = self._build, [job.work for job in batch.jobs]
+        self._memory.admit(self._session, build.revision.id, batch.nbytes)
+        with self._watch.running(works), self._session.using(works[0].stream), torch.no_grad():
+            clock = self._runtime.events.stopwatch()
             outputs, on_host = self._forward(batch.joined(self._device), clock)
-            timings = turn.timings(clock)
+            timings = clock.timings()
             _check_rows(build.named(on_host), batch.rows)
             if not build.guard.passes(batch, on_host, self._rerun):
-                return False
+                return Report([], device_seconds(timings))
             shares = self._shares(batch, on_host)
             if any(work.chained for work in works):
                 self._keep(batch, outputs, shares)
-        turn.runtime.counters["batches"] += 1
-        turn.report.outcomes += [
+        self._runtime.counters["batches"] += 1
+        outcomes = [
             Outcome(work.id, "succeeded", share, None, len(works), timings)
             for work, share in zip(works, shares, strict=True)
         ]
-        return True
+        return Report(outcomes, device_seconds(timings))
 
-    def _compute_job(self, job: Job, most: int | None, inspection: Inspection | None) -> None:
-        turn, build, work = self._turn, self._build, job.work
-        with turn.watch.running([work]), turn.stream(work), torch.no_grad():
-            parts = self._parts(job, most) if most else [job]
-            turn.admit(build, input_bytes(parts[0]))
+    def _compute_job(
+        self, job: Job, part_rows: int | None, inspection: Inspection | None
+    ) -> Outcome:
+        build, work = self._build, job.work
+        with self._watch.running([work]), self._session.using(work.stream), torch.no_grad():
+            parts = self._parts(job, part_rows) if part_rows else [job]
+            self._memory.admit(self._session, build.revision.id, input_bytes(parts[0]))
             if build.random:
-                turn.seed(work)
-            clock = turn.runtime.events.stopwatch()
+                self._device.seed(job.seed)
+            clock = self._runtime.events.stopwatch()
             if len(parts) == 1:
                 inputs = on_device(job, build.signature.inputs, self._device)
                 outputs, on_host = self._forward(inputs, clock, inspection)
                 if work.chained:
-                    turn.keep(work, build.named(outputs))
+                    self._memory.keep(self._session, work.id, build.named(outputs))
             else:
                 on_host = self._forward_parts(parts, clock)
-            timings = turn.timings(clock)
+            timings = clock.timings()
             share = {name: inline(host) for name, host in build.named(on_host).items()}
-        turn.runtime.counters["batches"] += len(parts)
-        turn.end(Outcome(work.id, "succeeded", share, timings=timings), inspection)
+        self._runtime.counters["batches"] += len(parts)
+        return Outcome(work.id, "succeeded", share, timings=timings)
 
-    def _parts(self, job: Job, most: int) -> list[Job]:
-        if not self._batching.limit or not (parts := self._batching.split(job, most)):
+    def _parts(self, job: Job, part_rows: int) -> list[Job]:
+        if not self._batching.limit or not (parts := self._batching.split(job, part_rows)):
             return [job]
         return parts if self._build.guard.may_split(job, self._rerun) else [job]
 
@@ -138,7 +155,7 @@ class Reader:
     ) -> tuple[Sequence[torch.Tensor], list[torch.Tensor]]:
         """The outputs on the device, and on the host."""
         build = self._build
-        inputs, variables = build.lowered(inputs), self._turn.session.arguments(build)
+        inputs, variables = build.lowered(inputs), self._session.arguments(build)
         clock.lap("copy_in")
         if inspection:
             outputs = inspection.run(build.module, *variables, *inputs)
@@ -156,8 +173,8 @@ class Reader:
 
     def _rerun(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         build = self._build
-        self._turn.runtime.counters["guard_runs"] += 1
-        variables = self._turn.session.arguments(build)
+        self._runtime.counters["guard_runs"] += 1
+        variables = self._session.arguments(build)
         return self._device.copy_out(build.module(*variables, *build.lowered(inputs)))
 
     def _shares(self, batch: Batch, on_host: list[torch.Tensor]) -> list[Tensors]:
@@ -176,7 +193,7 @@ class Reader:
         for job, count, share in zip(batch.jobs, batch.counts, shares, strict=True):
             if job.work.chained:
                 own = {name: part(t, start, share[name].shape) for name, t in named.items()}
-                self._turn.keep(job.work, own)
+                self._memory.keep(self._session, job.work.id, own)
             start += count
 
 

@@ -6,58 +6,52 @@ from collections.abc import Sequence
 import torch
 
 from graphmill_models.api.protocol import Outcome
-from graphmill_models.errors import Error
 from graphmill_models.tensors import Tensors
 from graphmill_worker.batching.batches import on_device
 from graphmill_worker.builds.build import Build
 from graphmill_worker.builds.formats import formatted
 from graphmill_worker.data.tensors import Job, inline, input_bytes
 from graphmill_worker.debug.inspections import Inspection
-from graphmill_worker.execution.turns import Turn
+from graphmill_worker.execution.outcomes import PartialWrite
+from graphmill_worker.execution.runtime import Runtime
+from graphmill_worker.state.sessions import Session
 from graphmill_worker.state.training import Trainer
 
 
-class Torn(Error):
-    """The step failed where it cannot be undone, so the session's state must be dropped."""
-
-
-def cause_of(error: Exception) -> Exception:
-    cause = error.__cause__
-    return cause if isinstance(error, Torn) and isinstance(cause, Exception) else error
-
-
-def step(turn: Turn, build: Build, job: Job, inspection: Inspection | None = None) -> Outcome:
-    """Makes the job the session's last write. Any error but `Torn` has changed nothing."""
-    session, device, work = turn.session, turn.runtime.device, job.work
-    turn.admit(build, input_bytes(job))
+def step(
+    runtime: Runtime, session: Session, build: Build, job: Job, inspection: Inspection | None = None
+) -> Outcome:
+    """Makes the job the session's last write. Any error but `PartialWrite` has changed nothing."""
+    device, work = runtime.device, job.work
+    runtime.memory.admit(session, build.revision.id, input_bytes(job))
     trainer = session.trainers.find(build)
     held = session.arguments(build)
     undo = [
         (session.variables.masters[n], session.variables.masters[n].clone()) for n in build.mutated
     ]
     try:
-        clock = turn.runtime.events.stopwatch()
+        clock = runtime.events.stopwatch()
         inputs = build.lowered(on_device(job, build.signature.inputs, device))
         clock.lap("copy_in")
         if build.random:
-            turn.seed(work)
-        outputs = _run(build, trainer, held, inputs, inspection)
+            device.seed(job.seed)
+        outputs = _forward_and_backward(build, trainer, held, inputs, inspection)
         clock.lap("compute")
         # Copied before the optimiser moves the weights, of which an output may be a view.
         share = {name: inline(host) for name, host in build.named(device.copy_out(outputs)).items()}
         if work.chained:
-            turn.keep(work, build.named(outputs))
+            runtime.memory.keep(session, work.id, build.named(outputs))
         clock.lap("copy_out")
     except Exception as error:
         if not _undo(undo, trainer):
-            raise Torn from error
+            raise PartialWrite from error
         raise
     try:
         moved = trainer is not None and trainer.commit(work.lr)
         clock.lap("compute")
-        timings = turn.timings(clock)
+        timings = clock.timings()
     except Exception as error:
-        raise Torn from error
+        raise PartialWrite from error
     session.variables.wrote(build.written if moved else build.mutated, work.id)
     if trainer:
         session.trainers.unsaved[trainer.training.trainer] = work.id
@@ -73,7 +67,7 @@ def fingerprint(outputs: Tensors) -> str:
     return digest.hexdigest()[:32]
 
 
-def _run(
+def _forward_and_backward(
     build: Build,
     trainer: Trainer | None,
     held: list[torch.Tensor],

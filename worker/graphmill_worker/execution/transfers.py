@@ -1,13 +1,16 @@
-"""Jobs' tensors on their way in and out. Fetching and uploading happen outside the compute lock."""
+"""A task's first and last transfers: fetching inputs, and storing outputs. Neither takes a lock."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from graphmill_models import limits
-from graphmill_models.api.protocol import Outcome, Report, Work
+from graphmill_models.api.protocol import Outcome, Report, Task, Work
 from graphmill_models.errors import Error, Failure, Unavailable
-from graphmill_models.tensors import Digest, Output, Tensor, Tensors
+from graphmill_models.tensors import Output, Tensor, Tensors
 from graphmill_worker.data.tensors import Job, Value, read_tensor
 from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Source
 from graphmill_worker.devices.interface import Device
@@ -15,31 +18,42 @@ from graphmill_worker.devices.interface import Device
 _INLINE_BYTES_PER_REPORT = limits.REQUEST_BYTES // 2
 
 
+class Fetched(NamedTuple):
+    jobs: list[Job]
+    report: Report
+    """Fails the other jobs, each of which has a damaged input."""
+
+
+class Stored(NamedTuple):
+    report: Report
+    complete: bool
+    """Whether it tells of all that was computed. If not, a writer's work must be dropped."""
+
+
 class Fetcher:
-    """Gathers one task's inputs, and moves up to `allowance` bytes of its blobs to the device."""
+    """Gathers one task's inputs, and moves up to `prefetch` bytes of its blobs to the device."""
 
     def __init__(
         self,
         source: Source,
         device: Device,
         tenant: str,
-        allowance: int = 0,
-        kept: Callable[[Output], torch.Tensor | None] = lambda _: None,
+        prefetch: int = 0,
+        find_kept: Callable[[Output], torch.Tensor | None] = lambda _: None,
     ) -> None:
         self._source, self._device, self._tenant = source, device, tenant
-        self._allowance, self._kept = allowance, kept
+        self._prefetch, self._find_kept = prefetch, find_kept
         self._read: dict[Tensor, torch.Tensor] = {}
 
-    def jobs(self, works: Sequence[Work], report: Report) -> list[Job]:
-        """The jobs that can run. Those with a damaged input are failed in `report`."""
-        jobs = []
+    def fetch(self, works: Sequence[Work]) -> Fetched:
+        jobs, report = [], Report()
         for work in works:
             try:
                 jobs.append(self.job(work))
             except DamagedBlob as error:
-                note_damage(report, error.digest)
+                report.damaged.append(error.digest)
                 report.outcomes.append(Outcome(work.id, "failed", error=error.failure()))
-        return jobs
+        return Fetched(jobs, report)
 
     def job(self, work: Work) -> Job:
         for tensor in work.inputs.values():
@@ -48,54 +62,53 @@ class Fetcher:
         return Job(work, work.inputs)
 
     def _value(self, tensor: Tensor) -> Value:
-        if tensor.origin and (kept := self._kept(tensor.origin)) is not None:
+        if tensor.origin and (kept := self._find_kept(tensor.origin)) is not None:
             return kept
         if tensor.blob is None:
             return tensor
         if tensor not in self._read:
-            self._read[tensor] = self._ahead(read_tensor(self._source, self._tenant, tensor))
+            self._read[tensor] = self._prefetched(read_tensor(self._source, self._tenant, tensor))
         return self._read[tensor]
 
-    def _ahead(self, host: torch.Tensor) -> torch.Tensor:
-        if host.nbytes > self._allowance:
+    def _prefetched(self, host: torch.Tensor) -> torch.Tensor:
+        if host.nbytes > self._prefetch:
             return host
-        self._allowance -= host.nbytes
+        self._prefetch -= host.nbytes
         try:
             return self._device.copy_in(host)
         except RuntimeError:
             # The copy is made again under the lock, where its failure can be dealt with.
-            self._allowance = 0
+            self._prefetch = 0
             return host
 
 
-def note_damage(report: Report, digest: Digest) -> None:
-    if digest not in report.damaged:
-        report.damaged.append(digest)
-
-
-def upload(source: Source, tenant: str, report: Report, *, writes: bool) -> bool:
-    """Turns the report's large tensors into blobs, and says whether all of them were stored.
-
-    A job whose outputs are refused fails. The writes after it are left out, as they built on it.
-    """
-    room, complete = _INLINE_BYTES_PER_REPORT, True
-    for position, outcome in enumerate(report.outcomes):
+def store(source: Source, task: Task, report: Report) -> Stored:
+    """Turns the large outputs into blobs. A job whose outputs the scheduler refuses fails."""
+    if report.replay_error:
+        # The values that the jobs saw or wrote are gone, so all of them must run again.
+        return Stored(replace(report, outcomes=[]), complete=False)
+    outcomes = sorted(report.outcomes, key=attrgetter("id")) if task.writes else report.outcomes
+    stored, room, complete = [], _INLINE_BYTES_PER_REPORT, True
+    for outcome in outcomes:
         try:
-            room = _store(source, tenant, outcome.outputs, room)
+            room = _upload(source, task.tenant, outcome.outputs, room)
             if outcome.dump:
-                room = _store(source, tenant, outcome.dump, room)
+                room = _upload(source, task.tenant, outcome.dump, room)
+            stored.append(outcome)
         except (LeaseLost, Unavailable):
             raise
         except Error as error:
             refusal = Failure(f"the outputs could not be stored: {error}")
-            report.outcomes[position] = Outcome(outcome.id, "failed", error=refusal)
+            stored.append(Outcome(outcome.id, "failed", error=refusal))
             complete = False
-            if writes:
-                del report.outcomes[position + 1 :]
-    return complete
+            if task.writes:
+                # The later writes built on this one. With no outcome, they are queued again.
+                break
+    return Stored(replace(report, outcomes=stored), complete)
 
 
-def _store(source: Source, tenant: str, tensors: Tensors, room: int) -> int:
+def _upload(source: Source, tenant: str, tensors: Tensors, room: int) -> int:
+    """Replaces what may not stay inline with a blob, and returns the room that is left."""
     for name, tensor in tensors.items():
         data = tensor.data or b""
         if len(data) <= limits.INLINE_BYTES and len(data) <= room:

@@ -1,47 +1,70 @@
 """Runs a writer's jobs one by one, so that each that succeeds is the session's next write."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from graphmill_models.api.protocol import LoggedWrite
+from graphmill_models.api.protocol import LoggedWrite, Outcome, Report, Task
 from graphmill_worker.builds.build import Build
 from graphmill_worker.data.tensors import Job
-from graphmill_worker.execution import loading
-from graphmill_worker.execution.steps import Torn, cause_of, step
-from graphmill_worker.execution.turns import Turn
+from graphmill_worker.debug.inspections import Inspection
+from graphmill_worker.execution.loading import Loader
+from graphmill_worker.execution.outcomes import attempt, ended, failed, inspection_of
+from graphmill_worker.execution.runtime import Runtime
+from graphmill_worker.execution.steps import step
+from graphmill_worker.execution.watches import Watch
+from graphmill_worker.state.sessions import Session
 
 _MOST_REPLAYS = 3
 """For one job. A replay brings back builds, so there may always seem to be more to evict."""
 
 
-class Writer:
-    def __init__(self, turn: Turn, build: Build) -> None:
-        self._turn, self._build = turn, build
+class WriteRunner:
+    def __init__(
+        self,
+        runtime: Runtime,
+        session: Session,
+        build: Build,
+        watch: Watch,
+        loader: Loader,
+        task: Task,
+    ) -> None:
+        self._runtime, self._session, self._build, self._watch = runtime, session, build, watch
+        self._loader, self._task, self._revision = loader, task, build.revision.id
         self._done: list[LoggedWrite] = []
+        """The task's writes so far, which the scheduler's log does not have yet."""
 
-    def run(self, jobs: Sequence[Job]) -> None:
+    def run(self, jobs: Sequence[Job]) -> Iterator[Report]:
         for job in jobs:
-            if self._turn.wanted([job]):
-                self._run(job)
+            if self._watch.cancelled(job.work.id):
+                yield ended(Outcome(job.work.id, "cancelled"))
+            else:
+                yield from self._run(job)
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: Job) -> Iterator[Report]:
         """Out of memory, it evicts and tries again. A step is never run in parts."""
-        turn, work, revision = self._turn, job.work, self._build.revision.id
-        replays = 0
+        memory, replays = self._runtime.memory, 0
         while True:
-            inspection = turn.inspection(work)
-            try:
-                with turn.watch.running([work]), turn.stream(work):
-                    outcome = step(turn, self._build, job, inspection)
-                break
-            except Exception as error:
-                fault, torn = turn.fault(cause_of(error), [job], self._build), type(error) is Torn
-            if torn:
-                replays += 1
-                loading.reload(turn, self._done)
-                self._build = loading.ready(turn, revision)
-            hopeful = fault.out_of_memory and replays < _MOST_REPLAYS
-            if not (hopeful and turn.runtime.memory.relieve(turn.session, revision)):
-                turn.fail(job, fault, inspection)
+            inspection = inspection_of(job.work, self._runtime)
+            compute = partial(self._compute, job, inspection)
+            result = attempt(compute, [job], self._runtime.device, self._build)
+            if isinstance(result, Outcome):
+                self._done.append(LoggedWrite(self._revision, job.work, result.fingerprint))
+                yield ended(result, inspection)
                 return
-        turn.end(outcome, inspection)
-        self._done.append(LoggedWrite(revision, work, outcome.fingerprint))
+            if result.partly_written:
+                replays += 1
+                yield from self._roll_back()
+            may_retry = result.out_of_memory and replays < _MOST_REPLAYS
+            if not (may_retry and memory.relieve(self._session, self._revision)):
+                yield ended(failed(job, result, memory, self._session), inspection)
+                return
+
+    def _compute(self, job: Job, inspection: Inspection | None) -> Outcome:
+        with self._watch.running([job.work]), self._session.using(job.work.stream):
+            return step(self._runtime, self._session, self._build, job, inspection)
+
+    def _roll_back(self) -> Iterator[Report]:
+        """Undoes half a step the only way that is left: by replaying all that came before it."""
+        yield self._loader.reload(self._task, self._session, self._done)
+        self._build, seconds = self._loader.ready(self._session, self._revision)
+        yield Report(loading=seconds)

@@ -9,17 +9,17 @@ from graphmill_models import tensors
 from graphmill_models.api import blobs, protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.protocol import Compiled, ReadState, Report, Revision, Save, State, Task
-from graphmill_models.errors import NotFound
+from graphmill_models.errors import Error, NotFound
 from graphmill_models.http.exchanges import CorruptBlob
 from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
 from graphmill_models.tensors import Digest
-from graphmill_worker.data.upstream import DamagedBlob, LeaseLost
+from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, ReportRejected
 from graphmill_worker.process.cache import Cache
 
 
 class Link:
-    """The runtime's `Source`."""
+    """The executor's `Source`, over HTTP."""
 
     def __init__(self, settings: WorkerSettings, worker_id: str) -> None:
         self._transport = Transport(settings.url, settings.token, patience=math.inf)
@@ -43,8 +43,11 @@ class Link:
             del self._serving[task.id]
 
     def report(self, task_id: int, report: Report) -> bool:
-        verdict = self._transport.call(protocol.REPORT, report, worker=self._worker, task=task_id)
-        return verdict.accepted
+        try:
+            call = self._transport.call
+            return call(protocol.REPORT, report, worker=self._worker, task=task_id).accepted
+        except Error as error:
+            raise ReportRejected(str(error)) from error
 
     def revision(self, revision: int) -> Revision:
         # A revision outlives the jobs that use it, so it is gone only if they are.

@@ -11,8 +11,8 @@ import msgspec
 
 from graphmill_models import ids
 from graphmill_models.api.protocol import ContextKey, Report, Task
-from graphmill_models.errors import Error, JobFailed
-from graphmill_worker.data.upstream import LeaseLost
+from graphmill_models.errors import JobFailed
+from graphmill_worker.data.upstream import LeaseLost, ReportRejected
 from graphmill_worker.devices.interface import DevicePoisoned
 from graphmill_worker.execution.executor import Executor
 from graphmill_worker.execution.watches import Watch, blame
@@ -72,41 +72,29 @@ class Tasks:
     def _perform(self, task: Task) -> None:
         watch = self._held[task.id] = Watch(task)
         try:
-            self._executor.perform(task, lambda report: self._deliver(task, report), watch)
+            outcomes = self._executor.perform(task, watch)
         except (LeaseLost, DevicePoisoned):
             raise
+        except ReportRejected as error:
+            log.error("the scheduler would not take a report: %s", error, extra=_fields(task))
+            self._fail(task, f"the job's result could not be stored: {error}")
         except Exception as error:
             log.exception("a task met an unexpected error", extra=_fields(task))
             if task.writes:
                 # Its variables may be half written. The next task loads them afresh.
                 self._executor.release(ContextKey(task.session))
             self._fail(task, f"the worker met an unexpected {type(error).__name__}: {error}")
-
-    def _deliver(self, task: Task, report: Report) -> bool:
-        try:
-            accepted = self._report(task, report)
-        except Error as error:
-            log.error("the scheduler would not take a report: %s", error, extra=_fields(task))
-            self._fail(task, f"the job's result could not be stored: {error}")
-            return False
-        for outcome in report.outcomes:
-            if accepted and outcome.error:
-                fields = {"job": ids.job_id(outcome.id), "session": task.session_name}
-                log.info("a job failed: %s", outcome.error.error, extra=fields)
-        if log.isEnabledFor(logging.DEBUG):
-            log.debug("reported a %s task", task.kind, extra=_fields(task))
-        return accepted
+        else:
+            if log.isEnabledFor(logging.DEBUG):
+                message = "reported a %s task, with %d outcomes"
+                log.debug(message, task.kind, len(outcomes), extra=_fields(task))
+        with self._lock:
+            self._reported.append(task.id)
 
     def _fail(self, task: Task, reason: str) -> None:
         # The scheduler gives up on a session after three replay errors, so neither report loops.
         outcomes = blame(task.jobs, JobFailed(reason))
-        self._report(task, Report(outcomes, replay_error=None if outcomes else reason))
-
-    def _report(self, task: Task, report: Report) -> bool:
-        accepted = self._link.report(task.id, report)
-        with self._lock:
-            self._reported.append(task.id)
-        return accepted
+        self._link.report(task.id, Report(outcomes, replay_error=None if outcomes else reason))
 
 
 def _decode(payload: str) -> Task:

@@ -2,11 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+
+import torch
 
 from graphmill_models.api.protocol import ContextKey, Task
 from graphmill_models.errors import JobFailed
-from graphmill_models.limits import MIB, size_text
+from graphmill_models.limits import INLINE_BYTES, MIB, size_text
+from graphmill_models.tensors import Output
 from graphmill_worker.data.upstream import Source
 from graphmill_worker.devices.interface import Device
 from graphmill_worker.state import checkpoints
@@ -17,7 +20,8 @@ from graphmill_worker.state.weights import Weights
 log = logging.getLogger(__name__)
 
 _WORTH_RETURNING = MIB
-_KEPT_SHARE = 8
+_KEPT_SHARE = 1 / 8
+"""A session's chained outputs may take this much of the budget."""
 
 
 class OverBudget(JobFailed):
@@ -27,12 +31,20 @@ class OverBudget(JobFailed):
 class Memory:
     """Its methods need the compute lock."""
 
-    def __init__(self, budget: int, device: Device, source: Source, counters: Counter[str]) -> None:
+    def __init__(
+        self,
+        budget: int,
+        device: Device,
+        source: Source,
+        counters: Counter[str],
+        on_stream_end: Callable[[ContextKey], None],
+    ) -> None:
         self.budget = budget
         self.registry = Registry()
         self.sessions: dict[int, Session] = {}
         """The least recently used comes first."""
         self._device, self._source, self._counters = device, source, counters
+        self._on_stream_end = on_stream_end
         self._weights = Weights()
         self._unreturned = 0
 
@@ -42,14 +54,30 @@ class Memory:
 
     def use(self, task: Task) -> Session:
         session = self.sessions.pop(task.session, None) or Session(
-            task, self._device, self._source, self._weights, self.registry
+            task, self._device, self._source, self._weights, self.registry, self._on_stream_end
         )
         self.sessions[session.id] = session
         return session
 
-    def kept_limit(self, session: Session) -> int:
-        """How much of its chained outputs a session may keep. They evict nothing."""
-        return min(self.budget // _KEPT_SHARE, session.kept.nbytes + self.room)
+    def admit(self, session: Session, revision: int, nbytes: int) -> None:
+        """Makes room for a batch's inputs. Small ones are not worth the counting."""
+        if nbytes <= INLINE_BYTES:
+            return
+        if nbytes > self.budget or not self.make_room(session, revision, lambda: nbytes):
+            raise OverBudget("the inputs are over the budget")
+
+    def keep(self, session: Session, job: int, outputs: Mapping[str, torch.Tensor]) -> None:
+        """Keeps outputs for the jobs that are chained to them, if that evicts nothing."""
+        limit = min(int(self.budget * _KEPT_SHARE), session.kept.nbytes + self.room)
+        for name, output in outputs.items():
+            session.kept.keep(job, name, output, limit)
+
+    def find_kept(self, session: int, origin: Output) -> torch.Tensor | None:
+        """The one method that needs no lock."""
+        resident = self.sessions.get(session)
+        kept = resident.kept.find(origin) if resident else None
+        self._counters["chain_misses" if kept is None else "chain_hits"] += 1
+        return kept
 
     def make_room(self, session: Session, revision: int | None, wanted: Callable[[], int]) -> bool:
         """Evicts until there is room, sparing that build of that session.

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -70,7 +71,13 @@ class Trainers:
 
 class Session:
     def __init__(
-        self, task: Task, device: Device, source: Source, weights: Weights, registry: Registry
+        self,
+        task: Task,
+        device: Device,
+        source: Source,
+        weights: Weights,
+        registry: Registry,
+        on_stream_end: Callable[[ContextKey], None],
     ) -> None:
         self.id, self.name, self.tenant = task.session, task.session_name, task.tenant
         self.last_write_id: int | None = None
@@ -78,14 +85,14 @@ class Session:
         self.manifest_version = self.format_changes = -1
         self.resident: dict[str, Format] = {}
         self.settled = threading.Event()
-        """Clear from a writer's compute until its verdict, when nobody else may use the values."""
+        """Clear while the values hold writes that the scheduler may yet refuse."""
         self.settled.set()
         self.variables = Variables(task.tenant, device, source, weights)
         self.trainers = Trainers(task.tenant, device, source, self.variables)
         self.kept = KeptOutputs()
         self.builds: dict[int, Build] = {}
         self._streams: dict[str, Stream] = {}
-        self._device, self._registry = device, registry
+        self._device, self._registry, self._on_stream_end = device, registry, on_stream_end
         registry.add(
             ContextKey(self.id),
             Label(self.tenant, self.name),
@@ -153,10 +160,11 @@ class Session:
     def destroy_build(self, revision: int) -> None:
         self._registry.destroy(ContextKey(self.id, revision))
 
-    def stream(self, name: str | None, released: Callable[[ContextKey], None]) -> Stream:
-        """The device stream of that name, made on first use. `released` hears of its end."""
-        if name is None:
-            return None
+    def using(self, stream: str | None) -> AbstractContextManager[None]:
+        """Puts this thread's work on the device stream of that name."""
+        return self._device.using(None if stream is None else self._stream(stream))
+
+    def _stream(self, name: str) -> Stream:
         if name not in self._streams:
             key = ContextKey(self.id, stream=name)
             self._streams[name] = self._device.new_stream()
@@ -164,7 +172,7 @@ class Session:
                 key,
                 Label(self.tenant, self.name),
                 Resource(partial(self._streams.__delitem__, name)),
-                Resource(partial(released, key)),
+                Resource(partial(self._on_stream_end, key)),
             )
         return self._streams[name]
 
