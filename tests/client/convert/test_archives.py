@@ -68,7 +68,8 @@ def read_all(path):
 
 def test_a_file_is_converted_without_torch(archive):
     script = (
-        "import sys; from graphmill.convert import convert; from graphmill_models import graphs\n"
+        "import sys; from graphmill.convert import convert\n"
+        "from graphmill_models.graph import graphs\n"
         "converted = convert(sys.argv[1]); [read() for read in converted.weights.values()]\n"
         "assert 'torch' not in sys.modules; sys.stdout.buffer.write(graphs.encode(converted.graph))"
     )

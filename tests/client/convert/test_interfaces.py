@@ -210,7 +210,8 @@ def test_nodes_know_their_layer():
 
 def test_two_processes_give_the_same_bytes():
     script = (
-        "import torch; from graphmill.convert import convert; from graphmill_models import graphs\n"
+        "import torch; from graphmill.convert import convert\n"
+        "from graphmill_models.graph import graphs\n"
         "model = torch.nn.Sequential(torch.nn.Conv1d(2, 2, 3, 2), torch.nn.Flatten())\n"
         "data = graphs.encode(convert(model, example=torch.ones(2, 2, 9)).graph)\n"
     )

@@ -168,7 +168,7 @@ def test_what_is_not_a_text_is_refused(classifier, item):
 def test_second_load_imports_neither_torch_nor_transformers(classifier):
     hf.load(classifier)
     script = (
-        "import sys; from graphmill.convert import hf;"
+        "import sys; from graphmill import hf;"
         "hf.open_codec(hf.load(sys.argv[1]).codec).encode('good');"
         "print({'torch', 'transformers'} & set(sys.modules))"
     )
