@@ -42,6 +42,8 @@ class Process:
         self._terminations = 0
 
     def run(self, device: str, sharers: int, supervisor: int) -> NoReturn:
+        # Collections during the imports find little, and are a seventh of the start.
+        gc.disable()
         # A broken installation must end as `CANNOT_START`, which the supervisor does not retry.
         try:
             from graphmill_worker.devices.opening import open_device
@@ -63,6 +65,7 @@ class Process:
             leave(Exit.CANNOT_START, f"cannot start a worker on {device}: {error}")
         # Torch's own objects live for ever, and a collection that walks them stalls a job.
         gc.freeze()
+        gc.enable()
 
         welcome = self._register(registration)
         try:
