@@ -11,7 +11,8 @@ BIN := $(VENV)/bin
 # CI's log needs no progress bars.
 PIP_INSTALL := $(BIN)/pip install $(if $(CI),--quiet)
 # A file's tests share their processes, so they stay together. tests/conftest.py orders the files.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Many tests wait for a lease or a service, so it takes three at a time to keep two cores busy.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 INSTALLED := $(VENV)/.installed-test
 DEMO_MODEL := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 

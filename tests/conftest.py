@@ -1,5 +1,6 @@
 """Fixtures for every test. Each starts its processes only when some test asks for it."""
 
+import gc
 import os
 import signal
 import sys
@@ -17,6 +18,12 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 # A script's `make test &` ignores SIGINT, and so would the processes that tests press Ctrl-C on.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Imports make millions of objects that never die, and each full collection would walk them all.
+gc.set_threshold(50_000, 20, 20)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
@@ -103,4 +110,4 @@ def seaweed():
 def postgres_url(postgres):
     url = postgres.create_database()
     yield url
-    postgres.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+    postgres.drop_database(url)

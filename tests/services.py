@@ -190,11 +190,14 @@ class Postgres(Service):
     def url(self, database):
         return f"postgresql://graphmill@127.0.0.1:{self.port}/{database}"
 
-    def create_database(self):
-        """The URL of a new, empty database."""
+    def create_database(self, like="template1"):
+        """The URL of a new database: empty, or a copy of the one at the URL `like`."""
         name = f"test_{uuid.uuid4().hex}"
-        self.execute(f"CREATE DATABASE {name}")
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {like.rpartition('/')[2]}")
         return self.url(name)
+
+    def drop_database(self, url):
+        self.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
     def execute(self, statement):
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:

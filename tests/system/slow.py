@@ -25,8 +25,13 @@ def program():
     return torch.export.export(Slow(), (torch.ones(4),), dynamic_shapes=shapes)
 
 
+@cache
+def _answer(data):
+    return Slow()(torch.frombuffer(bytearray(data), dtype=torch.float32))
+
+
 def check(result, x):
-    np.testing.assert_allclose(result["output"], Slow()(torch.from_numpy(x)), rtol=1e-5)
+    np.testing.assert_allclose(result["output"], _answer(x.tobytes()), rtol=1e-5)
 
 
 def submit_and_see_it_compute(graph, x, worker, **options):

@@ -26,7 +26,7 @@ def run(name, argument, fleet):
     return subprocess.check_output(command, env=environment, text=True).strip()
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def new_database(request):
     if request.param == "sqlite":
         return lambda: None

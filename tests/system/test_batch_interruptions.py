@@ -61,6 +61,7 @@ def interrupt(number):
     return result["output"][0], family, errors
 
 
+@pytest.mark.slow
 def test_interrupted_run_leaves_no_process_and_redoes_no_row(tmp_path):
     # Random answers show whether a row was computed again.
     model = Function(lambda _, x: x + torch.rand(1, 64) / 2)
@@ -104,6 +105,7 @@ def printed(*arguments):
     return subprocess.run([*GRAPHMILL, *arguments], stdout=subprocess.PIPE, check=True).stdout
 
 
+@pytest.mark.slow
 def test_detached_work_survives_a_restart_and_cancelled_work_never_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAPHMILL_PORT", port := str(spare_port()))
     monkeypatch.setenv("GRAPHMILL_URL", f"http://127.0.0.1:{port}")

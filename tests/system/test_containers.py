@@ -149,6 +149,7 @@ def test_the_gpu_worker_is_started_only_by_its_profile_and_is_given_every_gpu(se
     assert (gpu["command"], gpu["environment"]) == (["worker"], cpu["environment"])
 
 
+@pytest.mark.slow
 def test_the_services_become_healthy_run_a_job_and_stop_cleanly(host):
     host.up("worker")
     assert list(host.started) == ["postgres", "redis", "scheduler", "worker"]

@@ -80,6 +80,7 @@ def client(small):
     wait_until(lambda: not worker_of(small.client).contexts, "the registry to be empty")
 
 
+@pytest.mark.slow
 def test_100_rounds_leave_the_registry_empty_and_the_workers_memory_level(client):
     process, resident = psutil.Process(worker_of(client).pid), []
     for seed in range(100):

@@ -106,6 +106,7 @@ def test_worker_killed_mid_batch_loses_no_job(fleet, graph):
     assert job.info().worker != killed.id
 
 
+@pytest.mark.slow
 def test_job_past_its_time_limit_fails_alone(fleet, graph):
     before, endless, after = (
         graph.submit(x, time_limit=1) for x in (slow.QUICK, slow.MINUTES, slow.QUICK)

@@ -61,7 +61,7 @@ def cut_off(fleet):
     return fleet.relay.partition()
 
 
-@pytest.mark.parametrize("silence", [frozen, cut_off])
+@pytest.mark.parametrize("silence", [pytest.param(frozen, marks=pytest.mark.slow), cut_off])
 def test_silent_worker_is_replaced_and_its_late_write_counts_once(fleet, session, writer, silence):
     writer.run(toys.row(1))
     gate = Gate()
@@ -136,6 +136,7 @@ def test_cancelling_running_steps_leaves_exactly_those_that_succeeded(fleet, ses
     assert session.get_variable("total").item() == 1 + sum(taken)
 
 
+@pytest.mark.slow
 def test_job_that_kills_its_worker_fails_after_three_lone_runs_and_harms_no_other(fleet, session):
     lesson = Lesson(fleet.client)
     lesson.learn(3)

@@ -77,6 +77,7 @@ def boxes(tmp_path):
         yield Boxes(tmp_path, endings)
 
 
+@pytest.mark.slow
 def test_a_worker_joins_with_a_url_and_a_token_and_survives_a_partition(boxes, tmp_path):
     home = tmp_path / "home"
     up = [*GRAPHMILL, "up", "--host", "0.0.0.0", "--home", home, "--devices", "none"]

@@ -2,6 +2,7 @@ import threading
 
 import ml_dtypes
 import numpy as np
+import pytest
 import redis
 import torch
 
@@ -71,6 +72,7 @@ def test_results_share_no_memory_with_each_other(session):
     np.testing.assert_array_equal(job.result()["x"], GRID)
 
 
+@pytest.mark.slow
 def test_200_mb_make_the_round_trip_while_broker_messages_stay_small(fleet):
     fleet.start_scheduler()
     fleet.start_worker()

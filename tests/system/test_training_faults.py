@@ -84,6 +84,7 @@ def test_a_submit_whose_reply_is_dropped_is_sent_again_and_steps_once(cluster, s
     assert_curve_is(train, loop)
 
 
+@pytest.mark.slow
 def test_the_worker_is_killed_at_several_points(box, loop):
     session = box.client.session("killed", checkpoint_every=30)
     train, jobs = add_training(session), []

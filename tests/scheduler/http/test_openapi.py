@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import pytest
-import schemathesis
 
 from tests.scheduler.http.scripted import OWNER, EchoWorker, User, open_fleet
 
@@ -38,6 +37,8 @@ def populated(tmp_path_factory):
 
 
 def test_the_document_is_valid_openapi(populated):
+    import schemathesis  # Here, so that only the process that runs this test waits for it.
+
     document = User(populated.url).ok("GET", "/openapi.json")
     schemathesis.openapi.from_dict(document).validate()
     names = [op["operationId"] for path in document["paths"].values() for op in path.values()]
@@ -47,7 +48,10 @@ def test_the_document_is_valid_openapi(populated):
 @pytest.mark.parametrize(
     "selection",
     [
-        ["--exclude-method=DELETE", "--exclude-path-regex=/(pause|drain|farewell)$"],
+        pytest.param(
+            ["--exclude-method=DELETE", "--exclude-path-regex=/(pause|drain|farewell)$"],
+            marks=pytest.mark.slow,
+        ),
         ["--include-path-regex=/(pause|drain|farewell)$"],
         ["--include-method=DELETE"],
     ],
