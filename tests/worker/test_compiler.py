@@ -11,7 +11,6 @@ import psutil
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import cpp_extension
@@ -183,7 +182,7 @@ def test_batch_norms_are_folded_into_onednn_convolutions(built):
         built.graph, "cpu", None, 1, formats_of(variables), form, [(3, 3, 6, 6), (3, 5)]
     )
     with torch.no_grad():
-        module = _trace(recipe, *_arguments(recipe, FakeTensorMode(shape_env=ShapeEnv())))
+        module = _trace(recipe, *_arguments(recipe, ShapeEnv()))
         assert fuse_convolutions(module)
         torch.testing.assert_close(tuple(module(*variables, *inputs)), built(*inputs))
     assert "batch_norm" not in module.code
@@ -203,8 +202,7 @@ def test_a_division_by_a_tensor_of_integers_is_not_compiled():
     def check(body):
         graph = convert(torch.export.export(Function(body), (torch.ones(2, dtype=int),))).graph
         recipe = Recipe(graph, "cpu", None, 1, (), (("int64", (2,)),), [(2,)])
-        mode = FakeTensorMode(shape_env=ShapeEnv())
-        adjustments.check_traced(_trace(recipe, *_arguments(recipe, mode)))
+        adjustments.check_traced(_trace(recipe, *_arguments(recipe, ShapeEnv())))
 
     check(lambda _, x: (x // 2, x % 3, x / x))
     with pytest.raises(RuntimeError, match="division by zero"):

@@ -202,10 +202,24 @@ def test_the_cache_key_changes_with_all_that_the_code_depends_on(built, clock, m
     assert key() == key(change=lambda variable: variable + 1) == key(rows=30)
     keys = [key(), key(build(nn.Linear(4, 2))), key(rows=1)]
     keys.append(key(change=lambda variable: variable.t().contiguous().t()))
-    monkeypatch.setattr(torch, "__version__", "9.9")
+    monkeypatch.setattr(torch, "__version__", f"{torch.__version__}.1")
     keys.append(key())
     monkeypatch.setattr(CpuDevice, "features", "another processor")
     assert len({*keys, key()}) == 6
+
+
+@pytest.mark.parametrize(("mode", "quiet_runs"), [("always", 0), ("auto", int(tiers.HOT_SECONDS))])
+def test_an_untested_torch_runs_eagerly_and_says_so_when_a_compile_is_due(
+    built, clock, monkeypatch, mode, quiet_runs
+):
+    monkeypatch.setattr(torch, "__version__", "2.130.0")
+    rig = Rig(built, clock, mode)
+    rig.cached = Way(built.module, clock, 0.1)
+    rig.run(quiet_runs)
+    assert rig.tiers.take_notice() is None
+    rig.run(10)
+    assert "runs eagerly: compiling is tested on torch 2.13" in rig.tiers.take_notice()
+    assert (rig.orders, rig.cached.calls) == ([], 0)
 
 
 def recording_rig(built, clock, seconds, error=0.0, eager_seconds=0.001):

@@ -13,5 +13,6 @@
     devices      the CPU, the GPU and the event manager
     data         tensors and their bytes
 
+`torch_internals` holds every use of torch's private names.
 To follow a job, start at `execution.executor.Executor.perform`.
 """

@@ -12,6 +12,7 @@ from graphmill_models.graph.expressions import Expression, evaluate
 from graphmill_models.graph.graphs import Graph
 from graphmill_models.tensors import Shape, digest
 from graphmill_worker.devices.interface import Device, Outputs
+from graphmill_worker.torch_internals import load_package
 
 VERSION = 1
 """Raised whenever the compile process would make other code from the same recipe."""
@@ -70,9 +71,7 @@ class Artefact:
             stored = archive.read(_conditions_entry(archive))
         self._conditions = msgspec.json.decode(stored, type=list[Expression])
         self._formats = formats
-        # `aoti_load_package` would import all of Inductor into the worker, and parse the calling
-        # convention anew on every call. Running single-threaded lets a CUDA graph capture it.
-        self._loader = torch._C._aoti.AOTIModelPackageLoader(str(package), "model", True, 1, -1)
+        self._loader = load_package(package)
 
     def accepts(self, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> bool:
         """For inputs of the recipe's form: whether all else is as the compiler assumed."""

@@ -20,6 +20,7 @@ from graphmill_worker.builds.formats import Need, exact
 from graphmill_worker.builds.tiers import Tiers
 from graphmill_worker.devices.interface import Device
 from graphmill_worker.graphs.modules import build_module, written_variables
+from graphmill_worker.torch_internals import OpOverload, node_at_line
 
 
 class Build:
@@ -115,11 +116,11 @@ class Build:
         """The operator and layer at which an eager run raised this, if it did."""
         code = type(self.module).forward.__code__
         for frame, line in traceback.walk_tb(error.__traceback__):
-            index = (self.module._lineno_map or {}).get(line - code.co_firstlineno)
-            if frame.f_code is code and index is not None:
-                node = list(self.module.graph.nodes)[index]
+            if frame.f_code is code and (
+                node := node_at_line(self.module, line - code.co_firstlineno)
+            ):
                 operator = (
-                    str(node.target) if hasattr(node.target, "_schema") else node.meta["name"]
+                    str(node.target) if isinstance(node.target, OpOverload) else node.meta["name"]
                 )
                 return operator + (f" of layer {layer!r}" if (layer := node.meta["layer"]) else "")
         return ""

@@ -15,6 +15,7 @@ import msgspec
 from graphmill_worker.builds.artefacts import Artefact, Recipe
 from graphmill_worker.data.upstream import Source
 from graphmill_worker.devices.interface import Device
+from graphmill_worker.torch_internals import untested_release
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ class Compiler:
         self._niceness = niceness
         self._turn = threading.Lock()
         self._closed = threading.Event()
+        if reason := untested_release():
+            log.warning("every graph will run eagerly: %s", reason)
 
     def order(self, tenant: str, recipe: Recipe, *, only_cached: bool = False) -> Order:
         order = Order()

@@ -17,6 +17,7 @@ from graphmill_worker.builds.recordings import Recordings
 from graphmill_worker.builds.trials import Trial, timed
 from graphmill_worker.devices.interface import Outputs, Runner
 from graphmill_worker.graphs import value_checks
+from graphmill_worker.torch_internals import untested_release
 
 HOT_SECONDS = 20.0
 """A graph that has computed for about as long as a compile takes is likely to repay one."""
@@ -71,7 +72,8 @@ class Tiers:
         if self._always and obstacle:
             self._notice = f"the graph runs eagerly: {obstacle}"
         self._recordings: Recordings | None = None
-        if recorder := self._device.recorder:
+        self._untested = untested_release()
+        if (recorder := self._device.recorder) and not self._untested:
             self._recordings = Recordings(self._device, recorder, compiler.counters)
 
     def __call__(
@@ -183,7 +185,11 @@ class Tiers:
         *,
         hot: bool,
     ) -> None:
-        if sum(other.ordered for other in self._variants.values()) < MOST_FORMS:
+        if self._untested:
+            # Said only once a compile is due, since until then the graph loses nothing.
+            if hot:
+                self._eager_only, self._notice = True, f"the graph runs eagerly: {self._untested}"
+        elif sum(other.ordered for other in self._variants.values()) < MOST_FORMS:
             recipe = self._recipe(form, variables, shapes)
             variant.order = self._compiler.order(self._tenant, recipe, only_cached=not hot)
             variant.looked, variant.ordered = True, hot

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils import _pytree as pytree
 
 from graphmill_models.errors import JobFailed
 from graphmill_models.graph import operators
@@ -18,6 +16,11 @@ from graphmill_worker.debug.overflows import find_fault, is_finite
 from graphmill_worker.debug.profiles import Profiler
 from graphmill_worker.devices.events import EventManager
 from graphmill_worker.devices.interface import Device, Outputs
+from graphmill_worker.torch_internals import (
+    HigherOrderOperator,
+    OpOverload,
+    tree_leaves,
+)
 
 
 class Inspection:
@@ -44,7 +47,7 @@ class Inspection:
 
     def observe(self, site: Site, compute: Callable[[], Any], arguments: Any) -> Any:
         """Runs one node. `arguments` are what `compute` passes to its operator, in any nesting."""
-        leaves = pytree.tree_leaves(arguments)
+        leaves = tree_leaves(arguments)
         if self._dumper and self._dumper.wants(site, "input"):
             self._dumper.keep(site, _inputs(leaves))
         in_place = site.operator.startswith("aten.") and operators.writes_in_place(site.operator)
@@ -90,7 +93,7 @@ def _inputs(leaves: list[Any]) -> Parts:
 def _outputs(result: Any) -> Parts:
     if isinstance(result, torch.Tensor):
         return {"output": result}
-    leaves = enumerate(pytree.tree_leaves(result))
+    leaves = enumerate(tree_leaves(result))
     return {f"output_{at}": leaf for at, leaf in leaves if isinstance(leaf, torch.Tensor)}
 
 

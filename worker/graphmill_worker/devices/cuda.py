@@ -25,6 +25,7 @@ from graphmill_worker.devices.interface import (
     Runner,
     Stream,
 )
+from graphmill_worker.torch_internals import free_cublas_workspaces, stop_allocating_to_pool
 
 STAGING_BYTES = 8 * MIB
 STAGING_BUFFERS = 4
@@ -113,7 +114,7 @@ class CudaDevice(Device):
 
     def return_memory(self) -> None:
         super().return_memory()
-        _free_workspaces()
+        free_cublas_workspaces()
         torch.cuda.empty_cache()
 
     def _record(
@@ -132,11 +133,6 @@ def use_exact_kernels() -> None:
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.deterministic = True
-
-
-def _free_workspaces() -> None:
-    """cuBLAS keeps one for each stream and thread, and makes another when it next needs it."""
-    torch._C._cuda_clearCublasWorkspaces()
 
 
 def _reserved_stream() -> torch.cuda.Stream:
@@ -247,7 +243,7 @@ def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
     """Not `torch.cuda.graph`, which empties the caches, and keeps its stream if capture fails."""
     pool = torch.cuda.graph_pool_handle()
     # Destroying any graph frees its stream's workspace, so each needs one in its own pool.
-    _free_workspaces()
+    free_cublas_workspaces()
     # The mode lets another thread go on copying.
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
@@ -259,7 +255,7 @@ def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
             _leave_capture(pool)
             raise
         finally:
-            _free_workspaces()
+            free_cublas_workspaces()
 
 
 def _leave_capture(pool: tuple[int, int]) -> None:
@@ -268,7 +264,7 @@ def _leave_capture(pool: tuple[int, int]) -> None:
     The one would then never reuse an uploaded tensor's memory, and the other refuse to draw.
     """
     with suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        stop_allocating_to_pool(pool)
     empty = torch.cuda.CUDAGraph()
     empty.capture_begin(capture_error_mode="thread_local")
     empty.capture_end()

@@ -21,6 +21,7 @@ from graphmill_models.graph.nodes import Argument, Block, Node
 from graphmill_worker.graphs import value_checks
 from graphmill_worker.graphs.mutations import find_effects
 from graphmill_worker.graphs.schemas import bind, resolve_arithmetic, resolve_operator
+from graphmill_worker.torch_internals import forget_generated_source, schema_of
 
 aten = torch.ops.aten
 
@@ -69,7 +70,7 @@ def release_module(module: fx.GraphModule) -> None:
     """Frees its generated source, which fx keeps for as long as the process lives."""
     for part in module.modules():
         filename = type(part).forward.__code__.co_filename
-        fx.graph_module._loader.eval_cache.pop(filename, None)
+        forget_generated_source(filename)
         linecache.cache.pop(filename, None)
 
 
@@ -131,7 +132,7 @@ class _Builder:
             given = {name: _within(self._precision, op, name, given[name]) for name in given}
         positional, keywords = bind(op, given, self._device)
         if check := value_checks.CHECKS.get(operators.family(node.op)):
-            names = [parameter.name for parameter in op._schema.arguments]
+            names = [parameter.name for parameter in schema_of(op).arguments]
             arguments = dict(zip(names, positional, strict=False)) | keywords
             self._graph.call_function(check, (), arguments).meta["layer"] = node.layer
         return self._graph.call_function(_FOR_ANY_STRIDES.get(op, op), positional, keywords)

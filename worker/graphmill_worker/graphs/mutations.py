@@ -11,6 +11,7 @@ from graphmill_models.graph import operators
 from graphmill_models.graph.graphs import Graph
 from graphmill_models.graph.nodes import Argument, Block, Node, control_flow, references
 from graphmill_worker.graphs.schemas import resolve_operator
+from graphmill_worker.torch_internals import schema_of
 
 Storages = frozenset[str | int]
 """What a value may share memory with: variables by name, and other tensors by number."""
@@ -80,7 +81,7 @@ class _Tracer:
         if node.op == operators.GETITEM or node.op in operators.ARITHMETIC:
             return _shared(values, *node.args)
         family = operators.family(node.op)
-        schema = resolve_operator(node.op)._schema
+        schema = schema_of(resolve_operator(node.op))
         aliased = [parameter for parameter in schema.arguments if parameter.alias_info]
         written = [parameter.name for parameter in aliased if parameter.alias_info.is_write]
         if switch := _STATISTICS_SWITCHES.get(family):

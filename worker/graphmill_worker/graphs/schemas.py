@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import operators
+from graphmill_worker.torch_internals import OpOverload, has_operator, schema_of
 
 _PYTHON_MODULES = {"builtins": builtins, "math": math, "operator": operator, "torch": torch}
 
@@ -26,7 +26,7 @@ def resolve_operator(name: str) -> Any:
     if not (operators.is_allowed(name) or operators.is_custom(name)):
         raise InvalidGraph(f"the operator {name[:200]} is not allowed")
     namespace, base, *overload = name.split(".")
-    if not torch._C._jit_get_schemas_for_operator(f"{namespace}::{base}"):
+    if not has_operator(namespace, base):
         raise InvalidGraph(
             f"this worker's torch {torch.__version__} has no operator {namespace}.{base}. "
             "Install the package that defines it on the workers"
@@ -58,7 +58,7 @@ def bind(
     op: OpOverload, given: Mapping[str, Any], device: torch.device
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Arguments for a call on `device`. Keywords are the schema's strings, not the graph's."""
-    parameters = op._schema.arguments
+    parameters = schema_of(op).arguments
     if unknown := given.keys() - {parameter.name for parameter in parameters}:
         raise InvalidGraph(
             f"{op} takes {[parameter.name for parameter in parameters]} in this worker's torch "

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import decomposition, lowering
-from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from graphmill_worker import torch_internals
 from graphmill_worker.data.rounding import is_inexact
 from graphmill_worker.graphs.schemas import overloads_of
 
@@ -50,22 +49,12 @@ def keep_torch_kernels_for_indexing() -> None:
     """Inductor's own wrap a negative token id around, and abort the process on one too large."""
     for name in _INDEXING.split():
         packet = getattr(torch.ops.aten, name)
-        for overload in overloads_of(packet):
-            decomposition.decompositions.pop(overload, None)
-        lowering.make_fallback(packet, warn=False, override_decomp=True)  # type: ignore[no-untyped-call]
+        torch_internals.fall_back_to_eager_kernel(packet, overloads_of(packet))
 
 
 def release_the_gil_while_running() -> None:
     """Torch's loader holds it for a whole batch, which would stop heartbeats and all fetching."""
-    wrapper_class: Any = CppWrapperCpu
-    begin_run = wrapper_class.write_wrapper_decl
-
-    def begin_run_and_release(wrapper: Any) -> None:
-        begin_run(wrapper)
-        wrapper.header.splice(_GIL_RELEASE)
-        wrapper.prefix.writeline(_GIL_GUARD)
-
-    wrapper_class.write_wrapper_decl = begin_run_and_release
+    torch_internals.begin_generated_runs_with(_GIL_RELEASE, _GIL_GUARD)
 
 
 def convolve_any_batch(shapes: ShapeEnv) -> None:
@@ -73,15 +62,14 @@ def convolve_any_batch(shapes: ShapeEnv) -> None:
 
     Only the result's layout is wanted, and below three spatial axes both kernels give the same.
     """
-    select = torch._C._select_conv_backend
 
-    def unconditionally(source: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def unconditionally(select: Any, source: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if source.device.type != "cpu" or source.dim() > 4:
             return select(source, *args, **kwargs)
         with shapes.suppress_guards():
             return select(source, *args, **kwargs)
 
-    torch._C._select_conv_backend = unconditionally
+    torch_internals.wrap_convolution_choice(unconditionally)
 
 
 def check_traced(module: fx.GraphModule) -> None:

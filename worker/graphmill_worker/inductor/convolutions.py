@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from graphmill_worker import torch_internals
+
 aten = torch.ops.aten
 
-_BATCH_NORMS = (aten.native_batch_norm.default, aten._native_batch_norm_legit_no_training.default)
+_BATCH_NORMS = (aten.native_batch_norm.default, torch_internals.inference_batch_norm())
 
 
 def fuse_convolutions(module: fx.GraphModule) -> bool:
@@ -36,7 +38,7 @@ def fuse_convolutions(module: fx.GraphModule) -> bool:
 
 def _suits_onednn(node: Any) -> bool:
     source, transposed = node.args[0].meta["val"], node.args[6]
-    if not torch._C._has_mkldnn or torch.ops.mkldnn._is_mkldnn_acl_supported():
+    if not torch_internals.has_onednn_x86_kernels():
         return False
     if transposed or source.dim() != 4 or source.dtype != torch.float32:
         return False
@@ -80,6 +82,4 @@ def _convolve(
         bias = bias if shift is None else bias + shift
     *pairs, groups = geometry
     pairs = [list(pair) * 2 if len(pair) == 1 else pair for pair in pairs]
-    return torch.ops.mkldnn._convolution_pointwise.default(
-        source, weight, bias, *pairs, groups, "none", [], ""
-    )
+    return torch_internals.onednn_convolution(source, weight, bias, *pairs, groups)

@@ -5,14 +5,10 @@ from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._inductor import aot_compile
-from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.package.package import package_aoti
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from graphmill_worker import torch_internals
 from graphmill_worker.builds.artefacts import Recipe, add_conditions, size_name
 from graphmill_worker.devices.cuda import use_exact_kernels
 from graphmill_worker.graphs.modules import build_module
@@ -32,7 +28,7 @@ _OPTIONS = {
 
 
 def compile_package(recipe: Recipe, package: Path) -> None:
-    get_cpp_compiler()  # Fails at once if there is none.
+    torch_internals.require_cpp_compiler()
     plugins.operators()
     torch.set_num_threads(recipe.threads)
     use_exact_kernels()
@@ -41,8 +37,7 @@ def compile_package(recipe: Recipe, package: Path) -> None:
     adjustments.release_the_gil_while_running()
     adjustments.convolve_any_batch(shapes)
 
-    mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
-    variables, inputs = _arguments(recipe, mode)
+    variables, inputs = _arguments(recipe, shapes)
     symbols = {
         cast(torch.SymInt, size).node.expr: size_name(position, axis)
         for position, tensor in enumerate(inputs)
@@ -54,16 +49,15 @@ def compile_package(recipe: Recipe, package: Path) -> None:
         adjustments.check_traced(module)
         if recipe.device == "cpu" and fuse_convolutions(module):
             module = make_fx(module, tracing_mode="symbolic")(*variables, *inputs)
-        files: Any = aot_compile(module, (*variables, *inputs), options=dict(_OPTIONS))
+        files = torch_internals.compile_ahead_of_time(module, (*variables, *inputs), dict(_OPTIONS))
     adjustments.check_generated(files)
-    package_aoti(str(package), files)
+    torch_internals.write_package(package, files)
     # Read last, since Inductor adds assumptions of its own.
     add_conditions(package, conditions_of(shapes, symbols))
 
 
-def _arguments(
-    recipe: Recipe, mode: FakeTensorMode
-) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+def _arguments(recipe: Recipe, shapes: ShapeEnv) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    mode = torch_internals.fake_tensor_mode(shapes)
     with mode:
         variables = [
             torch.empty_strided(variable.shape, strides, dtype=_dtype(dtype), device=recipe.device)
@@ -90,8 +84,7 @@ def _trace(
         copies = [tensor.clone() for tensor in arguments[len(variables) :]]
         return eager(*arguments[: len(variables)], *copies)
 
-    # `torch.func.functionalize` would fix a transformer's batch and length at the example's.
-    functional = dispatch_functionalize(run, FunctionalTensorMode())
+    functional = torch_internals.functionalized(run)
     module: fx.GraphModule = make_fx(functional, tracing_mode="symbolic")(*variables, *inputs)
     return module
 

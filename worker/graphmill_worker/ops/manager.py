@@ -8,8 +8,6 @@ from typing import Any, Generic, TypeVar
 
 import psutil
 import torch
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from graphmill_models.errors import JobFailed
 from graphmill_models.graph import operators
@@ -26,6 +24,14 @@ from graphmill_worker.graphs.schemas import bind
 from graphmill_worker.ops import plugins
 from graphmill_worker.ops.overloads import by_name, decode, qualified, resolve
 from graphmill_worker.ops.tiling import Tiler
+from graphmill_worker.torch_internals import (
+    OpOverload,
+    schema_of,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 CACHE_ENTRIES = 256
 
@@ -156,7 +162,7 @@ class SingleOps:
             return placed.clone() if placed is tensor and name in op.written else placed
 
         return {
-            name: pytree.tree_map_only(torch.Tensor, partial(place, name), value)
+            name: tree_map_only(torch.Tensor, partial(place, name), value)
             for name, value in arguments.items()
         }
 
@@ -168,21 +174,21 @@ class SingleOps:
             raise JobFailed(f"{needs}, and the worker's budget is {size_text(budget)}: {why}")
         if _nbytes(static.result) > (free := psutil.virtual_memory().available):
             raise JobFailed(f"{needs}, and the worker's host has {size_text(free)} free")
-        shapes, structure = pytree.tree_flatten(static.result)
+        shapes, structure = tree_flatten(static.result)
         outputs = [torch.empty(meta.shape, dtype=meta.dtype) for meta in shapes]
         region = None
         totals: list[torch.Tensor] = []
         for tile in op.tiler(arguments, outputs, max(budget, _SMALLEST_TILE_BYTES)):
             self.counters["op_tiles"] += 1
             placed = self._placed(op, {**arguments, **tile.arguments})
-            parts = pytree.tree_leaves(_apply(op.overload, placed, self._device.target))
+            parts = tree_leaves(_apply(op.overload, placed, self._device.target))
             parts = self._device.copy_out(parts)
             if tile.partial and tile.region == region:
                 parts = [_widened(total) + part for total, part in zip(totals, parts, strict=True)]
             region, totals = tile.region, parts
             for output, part in zip(outputs, parts, strict=True):
                 output[tile.region] = part
-        return pytree.tree_unflatten(outputs, structure)
+        return tree_unflatten(outputs, structure)
 
 
 def _key(value: Any, exact: bool) -> Hashable:
@@ -196,13 +202,13 @@ def _key(value: Any, exact: bool) -> Hashable:
 
 def _dynamic_op(name: str, args: list[Any], kwargs: dict[str, Any]) -> DynamicOp:
     overload = resolve(name, args, kwargs)
-    written = [parameter.name for parameter in overload._schema.arguments if parameter.is_write]
+    written = [parameter.name for parameter in schema_of(overload).arguments if parameter.is_write]
     tiler = plugins.registry().tilers.get(operators.family(name))
     return DynamicOp(overload, frozenset([*written, *_UNDECLARED_WRITES]), tiler)
 
 
 def _static_op(dynamic: DynamicOp, arguments: Arguments) -> StaticOp:
-    shapes = pytree.tree_map_only(torch.Tensor, partial(torch.empty_like, device=_META), arguments)
+    shapes = tree_map_only(torch.Tensor, partial(torch.empty_like, device=_META), arguments)
     try:
         result = _apply(dynamic.overload, shapes, _META)
     except Exception:
@@ -219,7 +225,7 @@ def _apply(overload: OpOverload, arguments: Arguments, device: torch.device) -> 
 
 
 def _nbytes(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    return sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
 
 
 def _widened(part: torch.Tensor) -> torch.Tensor:
@@ -228,7 +234,7 @@ def _widened(part: torch.Tensor) -> torch.Tensor:
 
 def _named(result: Any) -> dict[str, torch.Tensor]:
     if isinstance(result, list | tuple):
-        leaves = enumerate(pytree.tree_leaves(result))
+        leaves = enumerate(tree_leaves(result))
         return {f"output_{at}": _as_tensor(leaf) for at, leaf in leaves if leaf is not None}
     return {} if result is None else {"output": _as_tensor(result)}
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from graphmill_models.errors import InvalidGraph, InvalidInput
 from graphmill_models.graph import operators
@@ -12,6 +11,13 @@ from graphmill_models.tensors import ITEM_BYTES
 from graphmill_worker.data.tensors import spec_of
 from graphmill_worker.graphs.schemas import overloads_of, resolve_operator
 from graphmill_worker.ops import plugins
+from graphmill_worker.torch_internals import (
+    OpOverload,
+    chosen_overload,
+    fits_schema,
+    has_kernel,
+    schema_of,
+)
 
 _STRICT_TYPES = {"bool": bool, "ScalarType": torch.dtype, "MemoryFormat": torch.memory_format}
 """`torch.ops` takes any integer for these, where `torch.std(x, 1)` means an axis by it."""
@@ -57,13 +63,13 @@ def resolve(name: str, args: list[Any], kwargs: dict[str, Any]) -> OpOverload:
     overloads = [found] if isinstance(found, OpOverload) else overloads_of(found)
     usable = [overload for overload in overloads if _computes(overload)]
     # Only torch's own choice knows which operators take a number in place of a tensor.
-    chosen = found if isinstance(found, OpOverload) else _torch_choice(found, args, kwargs)
+    chosen = found if isinstance(found, OpOverload) else chosen_overload(found, args, kwargs)
     for overload in sorted(usable, key=lambda overload: overload is not chosen):
-        fits = overload is chosen or _fits_schema(overload, args, kwargs)
+        fits = overload is chosen or fits_schema(overload, by_name(overload, args, kwargs))
         if fits and _fits_strictly(overload, args, kwargs):
             return overload
     got = [*map(_described, args), *(f"{k}={_described(v)}" for k, v in kwargs.items())]
-    expected = " or ".join(str(overload._schema) for overload in usable)
+    expected = " or ".join(str(schema_of(overload)) for overload in usable)
     raise InvalidInput(
         f"{name} cannot take ({', '.join(got):.400}); "
         f"expected {expected or 'an overload on tensors, with no out argument'}"
@@ -72,7 +78,7 @@ def resolve(name: str, args: list[Any], kwargs: dict[str, Any]) -> OpOverload:
 
 def by_name(overload: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments in the order of the schema, and under its names."""
-    parameters = {parameter.name: parameter for parameter in overload._schema.arguments}
+    parameters = {parameter.name: parameter for parameter in schema_of(overload).arguments}
     given = dict(zip(parameters, args, strict=False)) | kwargs
     return {name: _listed(given[name], parameters[name]) for name in parameters if name in given}
 
@@ -90,29 +96,12 @@ def _is_allowed(name: str) -> bool:
 
 def _computes(overload: Any) -> bool:
     """Leaves out TorchScript's overloads on lists and strings, and those that fill an `out`."""
-    writes_out = any(parameter.is_out for parameter in overload._schema.arguments)
-    return not writes_out and torch._C._dispatch_has_kernel(overload.name())
-
-
-def _torch_choice(packet: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    try:
-        name = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)
-    except RuntimeError:
-        return None
-    return getattr(packet, name)
-
-
-def _fits_schema(overload: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> bool:
-    arguments = by_name(overload, args, kwargs)
-    try:
-        torch._C._check_schema_allow_fake_script_object(overload._schema, **arguments)
-    except RuntimeError:
-        return False
-    return True
+    writes_out = any(parameter.is_out for parameter in schema_of(overload).arguments)
+    return not writes_out and has_kernel(overload)
 
 
 def _fits_strictly(overload: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> bool:
-    parameters = overload._schema.arguments
+    parameters = schema_of(overload).arguments
     positional = sum(not parameter.kwarg_only for parameter in parameters)
     given = by_name(overload, args, kwargs)
     if len(args) > positional or len(given) != len(args) + len(kwargs):

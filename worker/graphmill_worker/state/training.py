@@ -9,6 +9,7 @@ from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import optimizers
 from graphmill_models.graph.optimizers import Training
 from graphmill_worker.devices.interface import Device
+from graphmill_worker.torch_internals import sparse_parts
 
 _HOST_STATE = ("step", "mu_product")
 """What torch.optim keeps on the host, unless the optimiser is fused."""
@@ -81,8 +82,8 @@ class Trainer:
                     flat[f"{self.training.optimizer}.int/{part}/{name}"] = torch.tensor(value)
         for name, gradient in self._accumulated.items():
             if gradient.is_sparse:
-                flat[f"gradient/indices/{name}"] = gradient._indices()
-                flat[f"gradient/values/{name}"] = gradient._values()
+                indices, values = sparse_parts(gradient)
+                flat[f"gradient/indices/{name}"], flat[f"gradient/values/{name}"] = indices, values
             else:
                 flat[f"gradient/dense/{name}"] = gradient
         return flat
