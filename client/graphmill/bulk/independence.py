@@ -3,18 +3,18 @@
 import secrets
 from dataclasses import replace
 
-import numpy as np
-
 from graphmill import Client, Graph
 from graphmill.bulk.feeds import Feed, Inputs
 from graphmill.bulk.models import Model
 from graphmill.bulk.tensors import row_size
-from graphmill.files.tables import widened
-from graphmill_models.arrays import Array
 from graphmill_models.errors import InvalidInput, JobFailed
+from graphmill_models.independence import changed_output, tolerance_for
 
 TRIAL_ROWS = 4
 TRIAL_SECONDS = 60.0
+
+_LEAST_TOLERANCE = 2e-3
+"""Looser than the worker's guard, because a false alarm here runs a whole file as one batch."""
 
 _MIXES = "The model's answer for a row depends on the other rows, or is random (no .eval()?)"
 
@@ -53,6 +53,7 @@ def _independent(client: Client, model: Model, feed: Feed, rows: int) -> bool:
     session = client.session(f"trial-{secrets.token_hex(6)}")
     try:
         graph = session.add_graph("model", model.source, priority=1)
+        dtypes = [variable.dtype for variable in session.variables().values()]
         alone = [_run(graph, feed.join([part])) for part in parts]
         together = _run(graph, feed.join(parts))
         if together is None:
@@ -64,10 +65,14 @@ def _independent(client: Client, model: Model, feed: Feed, rows: int) -> bool:
             together = _run(graph, feed.join(parts))
     finally:
         session.delete()
-    return together is None or all(
-        outputs is not None and _close(together[name][row], outputs[name][0])
+    if together is None:
+        return True
+    dtypes += [output.dtype.name for output in together.values()]
+    tolerance = max(tolerance_for(dtypes), _LEAST_TOLERANCE)
+    return all(
+        outputs is not None
+        and changed_output(together, row, _first_row(outputs), tolerance) is None
         for row, outputs in enumerate(alone)
-        for name in together
     )
 
 
@@ -78,11 +83,6 @@ def _run(graph: Graph, inputs: Inputs) -> Inputs | None:
         return None
 
 
-def _close(first: Array, second: Array) -> bool:
-    """Within the rounding that another batch size brings, on a GPU's fast paths too."""
-    tolerance = 2e-3 if first.dtype.itemsize >= 4 else 5e-2
-    first, second = widened(np.asarray(first)), widened(np.asarray(second))
-    if first.shape != second.shape or first.dtype.kind not in "fc":
-        return np.array_equal(first, second)
-    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return bool(np.allclose(first, second, rtol=0, atol=tolerance * scale, equal_nan=True))
+def _first_row(outputs: Inputs) -> Inputs:
+    """The others are copies that filled up a batch of a fixed size."""
+    return {name: output[:1] for name, output in outputs.items()}

@@ -1,10 +1,10 @@
 """Which waiting jobs go into one task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from graphmill_models import limits
+from graphmill_models import limits, padding
 
 MAX_JOBS = 1024
 MAX_BYTES = 256 * limits.MIB
@@ -17,9 +17,6 @@ QUICK_SECONDS = 0.03
 
 MIXED_JOBS = 32
 """Less urgent jobs fill a task only up to this size, as each also takes the scheduler's time."""
-
-FREE_PADDING, PADDING_SHARE = 32, 1 / 16
-"""So many padded positions, and this share more, cost less than another batch would."""
 
 
 class Waiting(Struct, gc=False):
@@ -100,23 +97,12 @@ def _mates(head: Waiting, company: list[Waiting], cost: BatchCost) -> set[int]:
     if cost.per_byte is not None:
         kin = [job for job in kin if job.priority == head.priority]
         if head.length:
-            cuts = _cut_by_length([head, *kin], cost.max_rows)
+            # Planned for all, so that taking one batch leaves no stragglers around its lengths.
+            ordered = sorted([head, *kin], key=lambda job: -job.length)
+            sized = [(job, job.rows, job.length) for job in ordered]
+            cuts = padding.cut(sized, cost.max_rows, padding.WHEN_CHOOSING)
             kin = next(cut for cut in cuts if head in cut)
     return {job.id for job in kin}
-
-
-def _cut_by_length(jobs: list[Waiting], max_rows: int) -> Iterator[list[Waiting]]:
-    """Plans batches for all, so that taking one out leaves no stragglers around its lengths."""
-    cut: list[Waiting] = []
-    rows = cells = 0
-    for job in sorted(jobs, key=lambda job: -job.length):
-        rows, cells = rows + job.rows, cells + job.rows * job.length
-        padding = rows * cut[0].length - cells if cut else 0
-        if cut and (rows > max_rows or padding > FREE_PADDING + PADDING_SHARE * cells):
-            yield cut
-            cut, rows, cells = [], job.rows, job.rows * job.length
-        cut.append(job)
-    yield cut
 
 
 def _alike(job: Waiting, head: Waiting) -> bool:

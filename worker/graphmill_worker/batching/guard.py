@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from graphmill_models.graph.signatures import Signature
-from graphmill_worker.batching.batches import Batch, on_device, part, row_count, rows_of
+from graphmill_models.independence import changed_output, tolerance_for
+from graphmill_worker.batching.batches import Batch, on_device, row_count, rows_of
 from graphmill_worker.batching.planner import Batching
-from graphmill_worker.data import rounding
-from graphmill_worker.data.tensors import Job, as_torch
+from graphmill_worker.data import floats
+from graphmill_worker.data.tensors import Job, as_array, as_torch
 from graphmill_worker.devices.interface import Device
 
 Rerun = Callable[[list[torch.Tensor]], list[torch.Tensor]]
@@ -21,10 +22,6 @@ Rerun = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 _RECHECK_FACTOR = 8
 _PADDING_FACTOR = 2
-_ROUNDING = {torch.bfloat16: 1e-1, torch.float16: 2e-2, torch.float32: 1e-4}
-"""How far rounding may move a value, relative to its own size plus the output's typical one."""
-
-_DOUBLE_ROUNDING = 1e-9
 
 
 class _Schedule:
@@ -46,12 +43,11 @@ class _Schedule:
 
 class Guard:
     def __init__(
-        self, batching: Batching, signature: Signature, dtypes: set[torch.dtype], device: Device
+        self, batching: Batching, signature: Signature, dtypes: set[str], device: Device
     ) -> None:
         """`dtypes` are all that the graph computes in. The coarsest sets the tolerance."""
         self._batching, self._signature, self._device = batching, signature, device
-        real = [dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
-        self._tolerance = max((_ROUNDING.get(t, _DOUBLE_ROUNDING) for t in real), default=0.0)
+        self._tolerance = tolerance_for(dtypes)
         self.reset()
 
     def reset(self) -> None:
@@ -63,7 +59,7 @@ class Guard:
         """Whether the batch's outputs may be used. If not, batching or padding has been stopped."""
         schedule = self._padding if batch.padded else self._joining
         due = schedule.due()
-        if due or self._has_more_padding(batch) or any(map(rounding.has_nan, outputs)):
+        if due or self._has_more_padding(batch) or any(map(floats.has_nan, outputs)):
             return self._compare(batch, outputs, rerun, schedule if due else None)
         return True
 
@@ -88,7 +84,7 @@ class Guard:
         self, batch: Batch, outputs: Sequence[torch.Tensor], rerun: Rerun, due: _Schedule | None
     ) -> bool:
         joined = batch.joined(self._device)
-        other, spoilt = _last_distinct_row(joined), any(map(rounding.has_nan, outputs))
+        other, spoilt = _last_distinct_row(joined), any(map(floats.has_nan, outputs))
         rows = [row for _, row in batch.most_padded.values()] + [0, other or batch.rows - 1]
         # A row that brought its own NaN has it alone too, and cannot show that it spreads.
         rows += [_first_finite_row(joined)] if spoilt else []
@@ -151,16 +147,18 @@ class Guard:
         trimmed_to: Sequence[tuple[int, ...]] | None = None,
     ) -> str | None:
         """The first output whose rows from `start` are not what they were alone."""
-        for at, (port, output) in enumerate(zip(self._signature.outputs, outputs, strict=True)):
-            shape = trimmed_to[at] if trimmed_to else (len(alone[at]), *output.shape[1:])
-            got, typical = part(output, start, shape), rounding.typical_size(output)
-            if not rounding.close(got, alone[at], self._tolerance, typical):
-                return port.name
-        return None
+        names = [port.name for port in self._signature.outputs]
+        return changed_output(
+            dict(zip(names, map(as_array, outputs), strict=True)),
+            start,
+            dict(zip(names, map(as_array, alone), strict=True)),
+            self._tolerance,
+            dict(zip(names, trimmed_to, strict=True)) if trimmed_to else None,
+        )
 
 
 def _first_finite_row(tensors: Sequence[torch.Tensor]) -> int:
-    rows = [rounding.finite(tensor).reshape(len(tensor), -1) for tensor in tensors]
+    rows = [floats.finite(tensor).reshape(len(tensor), -1) for tensor in tensors]
     return int(torch.cat(rows, 1).all(1).int().argmax())
 
 

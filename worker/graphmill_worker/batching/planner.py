@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from graphmill_models import padding
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import graphs
 from graphmill_models.graph.graphs import Graph
@@ -15,12 +16,6 @@ from graphmill_models.tensors import Shape, TensorSpec
 from graphmill_worker.batching.batches import Batch, row_count, rows_of
 from graphmill_worker.data.tensors import Job
 from graphmill_worker.graphs.modules import build_module, release_module
-
-_FREE_PADDING = 64
-"""Padded positions that cost about as much as starting another batch."""
-
-_WASTE = 1 / 8
-"""Beyond those, the padding that a batch may hold, as a share of its real positions."""
 
 _REMEMBERED_SHAPES = 4096
 _SIZES_TRIED = 64
@@ -66,18 +61,19 @@ class Batching:
             return
         names = [port.name for port in self._ports]
         fits: dict[tuple[Shape, ...], _Fit] = {}
-        families: dict[Hashable, list[tuple[Job, _Fit]]] = {}
+        families: dict[Hashable, list[tuple[Job, int, int]]] = {}
         for job in jobs:
             shapes = tuple([job.inputs[name].shape for name in names])
             fit = fits.get(shapes) or fits.setdefault(shapes, self._fit(shapes))
             work = job.work
             alone = fit.kin is None or work.dump or work.profile
-            families.setdefault(work.id if alone else (fit.kin, work.stream), []).append((job, fit))
+            key = work.id if alone else (fit.kin, work.stream)
+            families.setdefault(key, []).append((job, fit.rows, fit.length))
         limit = self.limit
         for family in families.values():
             if self.pad:
-                family.sort(key=lambda member: member[1].length)
-            yield from _cut(family, limit)
+                family.sort(key=lambda member: member[2])
+            yield from padding.cut(family, limit, padding.WHEN_RUNNING)
 
     def batch(self, jobs: Sequence[Job]) -> Batch | None:
         """These jobs of one plan joined, if that is still allowed and the export takes it."""
@@ -172,16 +168,3 @@ class Batching:
 
 def _tails(job: Job) -> frozenset[tuple[str, Shape]]:
     return frozenset((name, tuple(value.shape[1:])) for name, value in job.inputs.items())
-
-
-def _cut(family: list[tuple[Job, _Fit]], limit: int) -> Iterator[list[Job]]:
-    batch: list[Job] = []
-    rows = real = 0
-    for job, (count, length, _) in family:
-        if batch and (rows + count > limit or rows * length - real > _FREE_PADDING + real * _WASTE):
-            yield batch
-            batch, rows, real = [], 0, 0
-        batch.append(job)
-        rows += count
-        real += count * length
-    yield batch

@@ -144,10 +144,10 @@ class Build:
             total += byte_size(wanted.dtype, variable.shape) if wanted != need.format else 0
         return total
 
-    def _dtypes(self) -> set[torch.dtype]:
+    def _dtypes(self) -> set[str]:
         ports = [*self.signature.inputs, *self.signature.outputs]
         names = {port.dtype for port in ports} | {wanted.dtype for wanted in self.formats}
-        return {getattr(torch, name) for name in names | {self._lower} if name}
+        return names | {self._lower} if self._lower else names
 
 
 def _session_training(revision: Revision) -> Training | None:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from graphmill_worker.data import rounding
+from graphmill_models.independence import close
+from graphmill_worker.data import floats
+from graphmill_worker.data.tensors import as_array
 from graphmill_worker.devices.interface import Device, Outputs, Runner
 
 TIMED_ROUNDS = 3
@@ -42,7 +44,7 @@ class Trial:
                 self.objection = f"it failed where eager did not: {first_line(error)}"
             return expected
         # Any two ways agree on a batch that is all NaN.
-        if same and not any(rounding.finite(output).any() for output in expected):
+        if same and not any(floats.finite(output).any() for output in expected):
             return expected
         self._gains.append(before / after)
         self._decide(same)
@@ -78,8 +80,8 @@ def first_line(error: BaseException) -> str:
 
 
 def agree(got: Outputs, expected: Outputs, tolerance: float) -> bool:
-    pairs = zip(got, expected, strict=False)
-    return len(got) == len(expected) and all(rounding.close(*pair, tolerance) for pair in pairs)
+    pairs = zip(map(as_array, got), map(as_array, expected), strict=False)
+    return len(got) == len(expected) and all(close(*pair, tolerance) for pair in pairs)
 
 
 def _tolerance(tensors: Sequence[torch.Tensor]) -> float:

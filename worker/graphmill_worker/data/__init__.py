@@ -1,1 +1,1 @@
-"""Tensors as data: where they come from, their bytes, and whether two of them agree."""
+"""Tensors as data: where they come from, their bytes, and whether their values are finite."""

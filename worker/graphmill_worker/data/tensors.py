@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from msgspec import Struct
 
+from graphmill_models import arrays
 from graphmill_models.api.protocol import Work
 from graphmill_models.errors import InvalidInput
 from graphmill_models.tensors import Shape, Tensor, TensorSpec, byte_size
@@ -71,6 +72,11 @@ def from_bytes(data: bytes | bytearray | memoryview, dtype: str, shape: Shape) -
 def to_bytes(tensor: torch.Tensor) -> memoryview:
     """A host tensor's row-major bytes, copied only if it is laid out otherwise."""
     return flat_bytes(row_major(tensor)).numpy().data
+
+
+def as_array(tensor: torch.Tensor) -> arrays.Array:
+    """Any dtype, bfloat16 too. It may share the tensor's memory."""
+    return arrays.view(to_bytes(tensor.cpu()), dtype_name(tensor.dtype), tuple(tensor.shape))
 
 
 def row_major(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from graphmill_models.graph import operators
-from graphmill_worker.data.rounding import finite, is_inexact, widened
+from graphmill_worker.data.floats import finite, is_inexact, widened
 
 _MIXING = operators.CONVOLUTIONS | {
     f"aten.{name}"

@@ -13,7 +13,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from graphmill_worker import torch_internals
-from graphmill_worker.data.rounding import is_inexact
+from graphmill_worker.data.floats import is_inexact
 from graphmill_worker.graphs.schemas import overloads_of
 
 _INDEXING = """
