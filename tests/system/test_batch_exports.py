@@ -135,6 +135,15 @@ def test_csv_of_features_keeps_its_columns_and_marks_bad_numbers(linear):
     assert_close([json.loads(row["output"]) for row in rows if not row["error"]], linear[1][:3])
 
 
+def test_decimal_commas_are_read_and_an_unclear_one_takes_an_option(linear, tmp_path):
+    lines = [";".join(map(str, row)).replace(".", ",") for row in X]
+    (tmp_path / "in.csv").write_text("\n".join(["Sizes, March", "a;b;c", *lines, "1.000;0;0"]))
+    unclear = command("run", linear[0], "in.csv", "-o", "out.csv")
+    assert (unclear.status, "line 13: 'a' holds '1.000'" in unclear.err) == (1, True)
+    assert_close([json.loads(row["output"]) for row in read_csv("out.csv")[:-1]], linear[1])
+    assert command("run", linear[0], "in.csv", "--decimal", ",").status == 0
+
+
 def test_bad_rows_keep_their_place_in_a_fixed_batch(monkeypatch):
     save_export("model.pt2", Function(lambda _, x: x * 2), torch.ones(2, 1))
     lines = '{"x": [1]}\n{"x": [2, 2]}\n{oops\n{"x": [4]}\n{"x": [5]}\n{"x": [6], "n": -1}\n'

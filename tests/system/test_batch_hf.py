@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import transformers
 from PIL import Image
 
+from graphmill.bulk.runs import Run
 from tests import pretrained
 from tests.client.hf.tiny import MAX_LENGTH, TEXTS, save_bert, save_vit
 from tests.system.batches import command, read_csv
@@ -122,3 +124,16 @@ def test_folder_of_images_goes_on_past_a_broken_one(tmp_path):
     pipeline = transformers.pipeline("image-classification", folder)
     expected = [pipeline(str(photos / row["path"]))[0] for row in (first, last)]
     assert_scored([first, last], expected)
+
+
+def test_image_replaced_before_a_run_carries_on_is_scored_anew(tmp_path, monkeypatch):
+    folder = save_vit(tmp_path / "model")
+    (tmp_path / "in.csv").write_text("path\na.png\n")
+    Image.new("RGB", (9, 9), "red").save("a.png")
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "wait", Mock(side_effect=OSError("the network went away")))
+        assert command("run", f"hf:{folder}", "in.csv").status == 1
+    Image.new("RGB", (9, 9), "blue").save("a.png")
+    assert "Starting anew" in command("run", f"hf:{folder}", "in.csv", "-o", "out.csv").err
+    pipeline = transformers.pipeline("image-classification", folder)
+    assert_scored(read_csv("out.csv"), pipeline("a.png", top_k=1))

@@ -149,6 +149,26 @@ def test_upload_that_stopped_carries_on_in_order(cluster, monkeypatch):
     assert np.load("out.npz")["output"].tolist() == list(range(0, 100, 2))
 
 
+def test_input_rewritten_during_the_upload_ends_the_run_and_frees_its_name(cluster, monkeypatch):
+    save_export("model.pt2", Function(lambda _, x: x * 2), torch.ones(2), dynamic=[{0: BATCH}])
+    np.save("in.npy", np.zeros(50, np.float32))
+    arguments = ("run", "model.pt2", "in.npy", "-o", "out.npz", "--url", cluster.url)
+    items = Feed.items
+
+    def overtaken(feed, submitted):
+        yield from list(items(feed, submitted))[:20]
+        np.save("in.npy", np.ones(50, np.float32))
+        yield from items(feed, 20)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Feed, "items", overtaken)
+        outcome = command(*arguments, "--name", "overtaken")
+    assert (outcome.status, "in.npy changed while it was being read" in outcome.err) == (1, True)
+    assert not os.path.exists("out.npz")
+    assert command(*arguments, "--name", "overtaken").status == 0
+    assert np.load("out.npz")["output"].tolist() == [2] * 50
+
+
 def test_temporary_servers_log_outlives_a_run_with_failed_rows(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAPHMILL_DEVICES", "none")
     save_export("model.pt2", Function(lambda _, x: x * 2), torch.ones(2), dynamic=[{0: BATCH}])

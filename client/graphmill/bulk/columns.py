@@ -1,18 +1,13 @@
-"""Matches a graph's inputs to a file's arrays or columns, and reads numbers out of cells."""
+"""Matches a graph's inputs to a file's arrays or columns."""
 
 import fnmatch
-import json
 import math
 import re
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
-
-import numpy as np
 
 from graphmill.files.arrays import Arrays
-from graphmill.files.tables import Table, Values, folded
-from graphmill_models.arrays import Array, numpy_dtype
+from graphmill.files.tables import Table, folded
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.signatures import Port
 
@@ -56,7 +51,7 @@ def match_columns(table: Table, ports: list[Port], chosen: Sequence[str]) -> dic
     if not picked and all(named):
         picked = [column for column in named if column]
     if len(ports) == 1:
-        width = _width(ports[0])
+        width = row_width(ports[0])
         features = picked or _features(table, width)
         lone = len(features) == 1 and (picked or _holds_lists(table, features[0]))
         if lone or len(features) == width:
@@ -76,7 +71,7 @@ def _matching(table: Table, pattern: str) -> list[str]:
     return fnmatch.filter(table.columns, pattern) or [table.column(pattern)]
 
 
-def _width(port: Port) -> int | None:
+def row_width(port: Port) -> int | None:
     """How many numbers a row of this input has."""
     sizes = port.shape[1:] or port.shape
     fixed = [size for size in sizes if isinstance(size, int)]
@@ -104,42 +99,3 @@ def _holds_lists(table: Table, column: str) -> bool:
 
 def _listing(ports: list[Port]) -> str:
     return ", ".join(f"{port.name} {port}" for port in ports) or "no inputs"
-
-
-def row_array(values: Values, columns: list[str], port: Port) -> Array:
-    """One row of an input, as numbers of the input's kind."""
-    cells = [_parsed(values[column], column) for column in columns]
-    try:
-        array = np.asarray(cells[0] if len(cells) == 1 else cells)
-    except ValueError:
-        array = np.asarray(None)
-    if array.dtype.kind not in "biuf":
-        raise InvalidInput(
-            f"{columns[0]!r} must hold a number or equally long lists of numbers; "
-            f"got {cells[0]!r:.60}"
-        )
-    if array.size == _width(port) and len(port.shape) > 1:
-        array = array.reshape([int(size) for size in port.shape[1:]])
-    dtype = numpy_dtype(port.dtype)
-    if dtype.kind not in "biu":
-        return array.astype(np.complex128 if dtype.kind == "c" else np.float64)
-    with np.errstate(invalid="ignore"):
-        whole = array.astype(dtype)
-    if not np.array_equal(whole, array):
-        raise InvalidInput(f"input {port.name!r} is {port.dtype}; got {array.tolist()!r:.60}")
-    return whole
-
-
-def _parsed(cell: Any, column: str) -> Any:
-    if not isinstance(cell, str):
-        return cell
-    text = cell.strip().replace("\u2212", "-")
-    for parse in (json.loads, float, lambda text: json.loads(text.lower())):
-        try:
-            if not isinstance(value := parse(text), str | dict | None):
-                return value
-        except (ValueError, RecursionError):
-            continue
-    raise InvalidInput(
-        f"{column!r} must hold a number such as -1234.5, or a list such as [1, 2]; got {cell!r:.60}"
-    )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import graphmill
@@ -15,7 +15,7 @@ from graphmill.bulk.plans import RunPlan, make_plan
 from graphmill.bulk.progress import Reporter
 from graphmill.bulk.runs import Run, is_complete, start
 from graphmill.files.arrays import Arrays
-from graphmill.files.readers import ARRAY_FORMATS, Source, open_source
+from graphmill.files.readers import ARRAY_FORMATS, Dialect, Source, open_source
 from graphmill.files.writers import Destination
 from graphmill_models.errors import Conflict, InvalidInput, NotFound
 
@@ -26,7 +26,7 @@ class RunArguments:
     input: str
     columns: list[str]
     format: str | None = None
-    encoding: str = "utf-8"
+    dialect: Dialect = field(default_factory=Dialect)
     batch_size: int | None = None
     name: str | None = None
 
@@ -42,8 +42,10 @@ def _opened(request: RunArguments, reporter: Reporter) -> Iterator[tuple[Model, 
     model = load_model(request.model)
     reporter.show("Reading the input")
     wanted = request.columns or model.usual_columns
-    with open_source(request.input, request.format, request.encoding, wanted) as source:
+    with open_source(request.input, request.format, wanted, **asdict(request.dialect)) as source:
         yield model, source
+        if source.is_outdated():
+            reporter.notify(f"{source.name} has changed since. The run has its rows as they were")
 
 
 def run(

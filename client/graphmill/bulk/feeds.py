@@ -61,6 +61,8 @@ class Feed:
     """The inputs along whose axis 0 `join` stacks rows. Empty if rows affect each other."""
     options: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    linked: str = ""
+    """A digest of the other files that the rows lead to."""
 
     def items(self, submitted: int = 0) -> Iterator[Item]:
         """The same items each time. The first `submitted` may only hold their places."""
@@ -91,4 +93,4 @@ class Feed:
         try:
             return EncodedRow(kept, *self.encode(row.values))
         except InvalidInput as error:
-            return EncodedRow(kept, {}, error=str(error))
+            return EncodedRow(kept, {}, error=f"line {row.line}: " * bool(row.line) + str(error))

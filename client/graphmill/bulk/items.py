@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from graphmill.bulk.feeds import Feed, Inputs
 from graphmill.files.arrays import Arrays
+from graphmill.files.images import ImageFiles
 from graphmill.files.tables import Table, Values
 from graphmill.hf import Codec
 from graphmill_models.errors import InvalidInput
@@ -34,10 +36,15 @@ def item_feed(
     used = [table.column(name) for name in columns] or _usual_columns(table, task)
     guessed = not columns and len(table.columns) > 1 and used != [table.find("text")]
     notices = [f"Reading {' and '.join(map(repr, used))}; --column picks another"] * guessed
+    cells = (_image(row.values.get(used[0])) for row in (table.rows() if images else ()))
+    files = ImageFiles(table.folder, (cell for cell in cells if isinstance(cell, str)))
 
     def encode(values: Values) -> tuple[Inputs, bool]:
         if images:
-            return codec.prepare(_image(values[used[0]], table))
+            if not isinstance(image := _image(values[used[0]]), str):
+                return codec.prepare(image)
+            with files.unchanged(image) as path:
+                return codec.prepare(path)
         texts = [_text(values[column], column) for column in used]
         return codec.prepare(texts[0] if len(texts) == 1 else texts)
 
@@ -45,7 +52,8 @@ def item_feed(
     embedded = images and any(not isinstance(cell, str) for cell in _sample(table, used[0]))
     kept = [column for column in table.columns if not (embedded and column in used)]
     options = {"max_batch": batch_size} if batch_size else {}
-    return Feed(table, used, kept, encode, lambda parts: parts[0], options=options, notices=notices)
+    feed = Feed(table, used, kept, encode, lambda parts: parts[0], options=options, notices=notices)
+    return replace(feed, linked=files.digest()) if images else feed
 
 
 def _usual_columns(table: Table, task: str) -> list[str]:
@@ -91,8 +99,6 @@ def _text(cell: Any, column: str) -> str:
     return cell
 
 
-def _image(cell: Any, table: Table) -> Any:
-    """A path is relative to its file. A record of bytes and path is how `datasets` stores one."""
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
-    return table.folder / cell if isinstance(cell, str) else cell
+def _image(cell: Any) -> Any:
+    """A record of bytes and path is how `datasets` stores an image."""
+    return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell

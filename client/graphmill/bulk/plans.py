@@ -31,14 +31,17 @@ class RunPlan:
 
 
 def make_plan(model: Model, source: Source, columns: list[str], batch_size: int | None) -> RunPlan:
-    data = source.read(columns or model.usual_columns)
+    data, dialect = source.read(columns or model.usual_columns), source.dialect
     if not isinstance(data, Arrays) and not data.columns:
         raise InvalidInput(f"{source.name} is empty")
     if model.codec:
         feed = item_feed(data, model.codec, columns, batch_size)
     else:
-        feed = tensor_feed(data, model.signature, columns, batch_size)
-    content, options = source.fingerprint(), (source.format, source.encoding, columns, batch_size)
+        feed = tensor_feed(data, model.signature, columns, batch_size, dialect.decimal)
+    # Left out unless given, so that a run which was started without them keeps its key.
+    stated = [option for option in (dialect.quotes, dialect.decimal) if option is not None]
+    options = (source.format, dialect.encoding, columns, batch_size, *stated)
+    content = source.fingerprint()
     place = content if source.is_stream else ascii(source.path.resolve())
     command = cache_key(ascii(model.name), place, options)
     return RunPlan(model, feed, source, command, cache_key(command, model.fingerprint, content))

@@ -13,6 +13,7 @@ from graphmill.bulk.homes import KEEP_SECONDS
 from graphmill.bulk.independence import checked
 from graphmill.bulk.plans import RunPlan
 from graphmill.bulk.progress import Reporter
+from graphmill.files.snapshots import InputChanged
 from graphmill.files.writers import TEXT_FORMATS
 from graphmill_models.api.jobs import GroupInfo
 from graphmill_models.errors import Conflict, NotFound
@@ -39,6 +40,8 @@ class RunRecord(msgspec.Struct, frozen=True):
     """Detached or named: the run stays on the server after its output is written."""
     separable: list[str]
     """The inputs that hold a job's rows, if the rows of a failed job may be run apart."""
+    linked: str = ""
+    """A digest of the image files that the rows lead to."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def _session_name(name: str) -> str:
 
 def start(client: Client, plan: RunPlan, name: str, lasting: bool, reporter: Reporter) -> Run:
     """Uploads the rows that the server does not have yet."""
-    earlier = _earlier_run(client, plan, name)
+    earlier = _earlier_run(client, plan, name, reporter)
     session = client.session(_session_name(name))
     if earlier:
         record, graph, progress = earlier.record, session.graph(GRAPH), earlier.group.progress()
@@ -119,22 +122,38 @@ def start(client: Client, plan: RunPlan, name: str, lasting: bool, reporter: Rep
 
     meta = {"manifest": msgspec.json.encode(record).decode()}
     items = reported(feed.items(submitted))
-    group = graph.submit_all(items, name=GROUP, meta=meta, keep_for=KEEP_SECONDS)
+    try:
+        group = graph.submit_all(items, name=GROUP, meta=meta, keep_for=KEEP_SECONDS)
+    except InputChanged:
+        # It can never be completed, and would keep its name from the run that takes its place.
+        session.delete()
+        raise
     return Run(name, client, session, group, record)
 
 
-def _earlier_run(client: Client, plan: RunPlan, name: str) -> Run | None:
+def _earlier_run(client: Client, plan: RunPlan, name: str, reporter: Reporter) -> Run | None:
     run = Run.find(client, name)
     if run and run.group.progress().cancelled:
         with suppress(NotFound):
             run.session.delete()
         return None
-    if run and run.record.version != plan.version:
+    if run is None or _is_same_work(run.record, plan):
+        return run
+    if run.record.lasting:
         raise Conflict(
             f"the run {name} was started with another model, input or options. "
             f"Choose another --name, or remove it with `graphmill cancel {name} --delete`"
         )
-    return run
+    reporter.notify("The input has changed since the interrupted run. Starting anew")
+    run.session.delete()
+    return None
+
+
+def _is_same_work(record: RunRecord, plan: RunPlan) -> bool:
+    """The same bytes may lead to other images, or have been cut into rows by another version."""
+    feed = plan.feed
+    same_rows = (record.rows, record.kept, record.used) == (feed.table.count, feed.kept, feed.used)
+    return record.version == plan.version and same_rows and record.linked in ("", feed.linked)
 
 
 def _record(plan: RunPlan, feed: Feed, lasting: bool) -> RunRecord:
@@ -150,4 +169,5 @@ def _record(plan: RunPlan, feed: Feed, lasting: bool) -> RunRecord:
         text_format=given if given in TEXT_FORMATS else "jsonl",
         lasting=lasting,
         separable=feed.separable,
+        linked=feed.linked,
     )

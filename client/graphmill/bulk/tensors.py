@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphmill.bulk.columns import match_arrays, match_columns, row_array
+from graphmill.bulk.cells import notations_of, row_array
+from graphmill.bulk.columns import match_arrays, match_columns
 from graphmill.bulk.feeds import Feed, Inputs
 from graphmill.files.arrays import Arrays
 from graphmill.files.tables import Row, Table, Values
@@ -22,7 +23,11 @@ BATCH_BYTES = 16 * MIB
 
 
 def tensor_feed(
-    data: Table | Arrays, signature: Signature, columns: Sequence[str], batch_size: int | None
+    data: Table | Arrays,
+    signature: Signature,
+    columns: Sequence[str],
+    batch_size: int | None,
+    decimal: str | None = None,
 ) -> Feed:
     if isinstance(data, Arrays):
         return _array_feed(data, signature, columns, batch_size)
@@ -31,7 +36,7 @@ def tensor_feed(
             "a .pt2 does not say how its images are resized and normalised. "
             "Save them as a .npy or .npz, or use an hf: model"
         )
-    return _table_feed(data, signature, columns, batch_size)
+    return _table_feed(data, signature, columns, batch_size, decimal)
 
 
 def row_size(signature: Signature) -> int | str | None:
@@ -46,17 +51,25 @@ def row_size(signature: Signature) -> int | str | None:
 
 
 def _table_feed(
-    table: Table, signature: Signature, chosen: Sequence[str], batch_size: int | None
+    table: Table,
+    signature: Signature,
+    chosen: Sequence[str],
+    batch_size: int | None,
+    decimal: str | None,
 ) -> Feed:
     columns = match_columns(table, signature.inputs, chosen)
     used = [column for names in columns.values() for column in names]
     guessed = not chosen and not all(table.find(name) for name in columns)
     shown = ", ".join(used) if len(used) <= 8 else f"{used[0]} to {used[-1]}"
+    notations = notations_of(table, used, decimal)
 
     def encode(values: Values) -> tuple[Inputs, bool]:
-        return {p.name: row_array(values, columns[p.name], p) for p in signature.inputs}, False
+        ports = signature.inputs
+        return {p.name: row_array(values, columns[p.name], p, notations) for p in ports}, False
 
     notices = [f"Reading {shown}; --column picks others"] * guessed
+    if not decimal and any(notation.mark == "," for notation in notations.values()):
+        notices.append("Reading 1,5 as 1.5; --decimal names the decimal mark")
     feed = Feed(table, used, table.columns, encode, lambda parts: parts[0], notices=notices)
     size, first = row_size(signature), next(iter(feed.sample(1)), {})
     unbatched = any(first[p.name].ndim < len(p.shape) for p in signature.inputs if first)
@@ -94,9 +107,12 @@ def _array_feed(
     others = [name for name in file.arrays if name not in names.values()]
     kept = [name for name in others if file.arrays[name].shape[:1] == shapes[split[0]][:1]]
     constants = {port: file.arrays[names[port]].whole() for port in names if port not in split}
+    dtypes = {port.name: port.dtype for port in signature.inputs}
 
     def encode(values: Values) -> tuple[Inputs, bool]:
-        return {port: np.asarray(values[names[port]]) for port in split}, False
+        # Converted row by row, so that a number which does not fit fails no other row of its job.
+        rows = {port: np.asarray(values[names[port]]) for port in split}
+        return {p: to_array(f"input {p!r}", row, dtypes[p]) for p, row in rows.items()}, False
 
     table = file.table([*dict.fromkeys(used), *kept])
     feed = Feed(table, used, kept, encode, lambda parts: parts[0] | constants, cut="each")

@@ -44,6 +44,30 @@ Format = Annotated[
     str | None, typer.Option(metavar="F", help="The input's format, if not that of its suffix.")
 ]
 Encoding = Annotated[str, typer.Option(metavar="E", help="The encoding of a text input.")]
+Quotes = Annotated[
+    bool | None,
+    typer.Option(
+        "--quotes/--no-quotes",
+        help="Whether quotes enclose the cells of a CSV or TSV. Default: told from the file.",
+        show_default=False,
+    ),
+]
+
+
+def _decimal_mark(mark: str | None) -> str | None:
+    if mark not in (None, ".", ","):
+        raise typer.BadParameter(f"expected . or , but got {mark!r}")
+    return mark
+
+
+Decimal = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MARK",
+        callback=_decimal_mark,
+        help="The decimal mark, a point or a comma. Default: told from the file.",
+    ),
+]
 Delete = Annotated[bool, typer.Option("--delete", help="Also remove the run from the server.")]
 
 
@@ -54,6 +78,8 @@ def run(
     columns: Columns = None,
     format: Format = None,
     encoding: Encoding = "utf-8",
+    quotes: Quotes = None,
+    decimal: Decimal = None,
     batch_size: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, max=2**20, help="The most rows to compute together."),
@@ -74,10 +100,12 @@ def run(
     """
     from graphmill.bulk import commands
     from graphmill.cli.progress import reporting
+    from graphmill.files.readers import Dialect
 
     if detach and output:
         raise typer.BadParameter("with --detach, give -o to `graphmill result` instead")
-    request = commands.RunArguments(model, input, columns or [], format, encoding, batch_size, name)
+    dialect = Dialect(encoding, quotes, decimal)
+    request = commands.RunArguments(model, input, columns or [], format, dialect, batch_size, name)
     if detach:
         with graphmill.connect(url, token) as client, reporting() as reporter:
             name = commands.detach(request, client, reporter)
@@ -96,14 +124,18 @@ def submit(
     columns: Columns = None,
     format: Format = None,
     encoding: Encoding = "utf-8",
+    quotes: Quotes = None,
+    decimal: Decimal = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Queue a file on a server, and print the id that `graphmill result` takes."""
     from graphmill.bulk import commands
     from graphmill.cli.progress import reporting
+    from graphmill.files.readers import Dialect
 
-    request = commands.RunArguments(model, input, columns or [], format, encoding)
+    dialect = Dialect(encoding, quotes, decimal)
+    request = commands.RunArguments(model, input, columns or [], format, dialect)
     with graphmill.connect(url, token) as client, reporting() as reporter:
         name = commands.submit(request, client, reporter)
     typer.echo(name)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
+from graphmill.files.snapshots import Snapshot
 from graphmill.files.tables import Row, Table, widened
 from graphmill_models.arrays import Array, numpy_dtype, raw
 from graphmill_models.errors import InvalidInput
@@ -85,18 +85,23 @@ def _reading(name: str) -> Iterator[None]:
         raise InvalidInput(f"{name} is damaged, or is in another format: {error}") from None
 
 
-def read_npy(path: Path, name: str) -> Arrays:
-    array = _npy_array(name, lambda: path.open("rb"), path.stat().st_size)
-    return Arrays(name, {"input": array})
+def read_npy(snapshot: Snapshot) -> Arrays:
+    return Arrays(snapshot.name, {"input": _npy_array(snapshot.name, snapshot.open, snapshot.size)})
 
 
-def read_npz(path: Path, name: str) -> Arrays:
+def read_npz(snapshot: Snapshot) -> Arrays:
+    name = snapshot.name
+
     @contextmanager
     def member(info: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-        with zipfile.ZipFile(path) as archive, archive.open(info) as file:
+        with (
+            snapshot.open() as whole,
+            zipfile.ZipFile(whole) as archive,
+            archive.open(info) as file,
+        ):
             yield file
 
-    with _reading(name), zipfile.ZipFile(path) as archive:
+    with _reading(name), snapshot.open() as whole, zipfile.ZipFile(whole) as archive:
         members = {i.filename[:-4]: i for i in archive.infolist() if i.filename.endswith(".npy")}
     if not members:
         raise InvalidInput(f"{name} holds no arrays; expected a file that numpy.savez wrote")
@@ -128,9 +133,10 @@ def _npy_array(name: str, opener: Opener, size: int) -> LazyArray:
     return LazyArray(transposed.dtype, shape, lambda: iter([transposed.whole().T]))
 
 
-def read_safetensors(path: Path, name: str) -> Arrays:
+def read_safetensors(snapshot: Snapshot) -> Arrays:
+    name = snapshot.name
     # The library checks the header. It would map the values, which makes memory grow with them.
-    with _reading(name), safe_open(path, "numpy"), path.open("rb") as file:
+    with _reading(name), safe_open(snapshot.path, "numpy"), snapshot.open() as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     header.pop("__metadata__", None)
@@ -140,7 +146,7 @@ def read_safetensors(path: Path, name: str) -> Arrays:
             raise InvalidInput(f"{key!r} in {name} has the unsupported dtype {entry['dtype']}")
         dtype = numpy_dtype(_SAFETENSORS_DTYPES[entry["dtype"]])
         offset = start + entry["data_offsets"][0]
-        arrays[key] = _stored(name, lambda: path.open("rb"), offset, dtype, tuple(entry["shape"]))
+        arrays[key] = _stored(name, snapshot.open, offset, dtype, tuple(entry["shape"]))
     if not arrays:
         raise InvalidInput(f"{name} holds no arrays")
     return Arrays(name, arrays)

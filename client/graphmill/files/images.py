@@ -1,10 +1,13 @@
-"""A folder of images, as a table of their paths."""
+"""A folder of images as a table of their paths, and the files that a table's paths lead to."""
 
+import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from graphmill.files.snapshots import InputChanged
 from graphmill.files.tables import Row, Table
 from graphmill_models.errors import InvalidInput
 
@@ -26,16 +29,22 @@ def _visible_files(folder: Path) -> Iterator[Path]:
 
 
 def read_folder(folder: Path) -> Table:
-    def rows() -> Iterator[Row]:
-        return (_row(path.relative_to(folder).as_posix()) for path in image_paths(folder))
-
-    others = Counter(path.suffix.lower() for path in _visible_files(folder))
-    count = sum(others.pop(suffix, 0) for suffix in SUFFIXES)
-    if not count:
+    """Lists the images once, so that those added later neither join nor shift the rows."""
+    names, others = [], Counter[str]()
+    for path in _visible_files(folder):
+        if path.suffix.lower() in SUFFIXES:
+            names.append(path.relative_to(folder).as_posix())
+        else:
+            others[path.suffix.lower()] += 1
+    if not names:
         raise InvalidInput(f"{folder} holds no images; expected {', '.join(SUFFIXES)} files")
+
+    def rows() -> Iterator[Row]:
+        return map(_row, names)
+
     skipped = ", ".join(f"{n:,} {suffix or 'unmarked'}" for suffix, n in others.most_common(5))
     notices = [f"{folder}: skipped other files ({skipped})"] if others else []
-    return Table(str(folder), ["path"], count, rows, folder, of_images=True, notices=notices)
+    return Table(str(folder), ["path"], len(names), rows, folder, of_images=True, notices=notices)
 
 
 def read_image(path: Path) -> Table:
@@ -47,3 +56,36 @@ def read_image(path: Path) -> Table:
 def _row(path: str) -> Row:
     printable = path.encode(errors="replace").decode()
     return Row({"path": printable}, None if printable == path else "the file's name is not UTF-8")
+
+
+class ImageFiles:
+    """Notes how each file stands when a run is planned, since the run opens it much later."""
+
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        self._folder = folder
+        self._stamps = {name: _stamp(folder / name) for name in names}
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for stamp in self._stamps.values():
+            digest.update(stamp)
+        return digest.hexdigest()[:16]
+
+    @contextmanager
+    def unchanged(self, name: str) -> Iterator[Path]:
+        """Checks after the file was read, so that no moment is left in between."""
+        path = self._folder / name
+        try:
+            yield path
+        finally:
+            if _stamp(path) != self._stamps[name]:
+                raise InputChanged.of(path)
+
+
+def _stamp(path: Path) -> bytes:
+    try:
+        stat = path.stat()
+    except (OSError, ValueError):
+        return b"unreadable;"
+    # Unlike the time of writing, the time of the last change cannot be set back by a copy.
+    return b"%x %x;" % (stat.st_size, stat.st_ctime_ns)

@@ -3,11 +3,11 @@
 import base64
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from graphmill.files.snapshots import Snapshot
 from graphmill.files.spool import Spool
 from graphmill.files.tables import Row, Table, cell_text, widened
 from graphmill_models.errors import InvalidInput
@@ -23,28 +23,29 @@ BATCH_ROWS = 256
 
 
 @contextmanager
-def _opened(path: Path, name: str) -> Iterator[Any]:
+def _opened(snapshot: Snapshot) -> Iterator[Any]:
     try:
-        with pq.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
+        with snapshot.open() as raw, pq.ParquetFile(raw, buffer_size=MIB, pre_buffer=False) as file:
             yield file
     except (pa.ArrowException, OSError) as error:
-        raise InvalidInput(f"cannot read {name} as Parquet: {error}") from None
+        raise InvalidInput(f"cannot read {snapshot.name} as Parquet: {error}") from None
 
 
-def read_parquet(path: Path, name: str) -> Table:
-    with _opened(path, name) as file:
+def read_parquet(snapshot: Snapshot) -> Table:
+    name = snapshot.name
+    with _opened(snapshot) as file:
         schema, count = file.schema_arrow.remove_metadata(), file.metadata.num_rows
     if len(set(schema.names)) < len(schema.names):
         raise InvalidInput(f"{name} has two columns of one name: {', '.join(schema.names)}")
     plain = pa.schema([(field.name, _plain_type(field.type)) for field in schema])
 
     def rows() -> Iterator[Row]:
-        with _opened(path, name) as file:
+        with _opened(snapshot) as file:
             for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
                 yield from map(Row, batch.cast(plain).to_pylist())
 
     types = base64.b64encode(schema.serialize()).decode()
-    return Table(name, schema.names, count, rows, path.parent, types)
+    return Table(name, schema.names, count, rows, snapshot.path.parent, types)
 
 
 def _plain_type(kind: Any) -> Any:
@@ -89,6 +90,9 @@ def _inferred_type(spool: Spool, column: str) -> Any:
                 return _array_type(array)
             found = pa.schema([(column, pa.array(cells).type)])
             schema = pa.unify_schemas([schema, found], promote_options="permissive")
+        # One chunk's floats can widen a column to a type that cannot hold another's integers.
+        for cells in spool.chunks(column):
+            _column(cells, schema.types[0])
         # Arrow has types that Parquet lacks, such as an object without keys.
         pq.ParquetWriter(pa.BufferOutputStream(), schema).close()
     except (pa.ArrowException, OverflowError):

@@ -1,6 +1,7 @@
 """Picks the reader for an input."""
 
 import hashlib
+import re
 import shutil
 import sys
 import tempfile
@@ -8,10 +9,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from graphmill.files import arrays, delimited, images, lines
+from graphmill.files import arrays, delimited, headers, images, lines, objects
 from graphmill.files.arrays import Arrays
-from graphmill.files.cache import file_digest
+from graphmill.files.snapshots import Snapshot
 from graphmill.files.tables import Table
 from graphmill_models.errors import InvalidInput, NotFound
 
@@ -21,46 +23,57 @@ ALIASES = {"tab": "tsv", "json": "jsonl", "ndjson": "jsonl", "pq": "parquet", "t
 
 
 @dataclass(frozen=True)
+class Dialect:
+    """What the user says about a text input, because the file cannot."""
+
+    encoding: str = "utf-8"
+    quotes: bool | None = None
+    """Whether quotes enclose cells. None leaves that to the file."""
+    decimal: str | None = None
+
+
+@dataclass(frozen=True)
 class Source:
-    """An input that can be read any number of times."""
+    """An input that can be read any number of times, with the same rows each time."""
 
     path: Path
     name: str
     format: str
-    encoding: str
+    dialect: Dialect
+    snapshot: Snapshot
     is_stream: bool = False
 
     def read(self, wanted: Collection[str] = ()) -> Table | Arrays:
         """`wanted` are column names that, where they appear, mark a line as the header."""
-        text = lines.TextFile(self.path, self.name, self.encoding)
+        text = lines.TextFile(self.snapshot, self.dialect.encoding)
         match self.format:
             case "folder":
                 return images.read_folder(self.path)
             case "image":
                 return images.read_image(self.path)
             case "csv":
-                return delimited.read_delimited(text, ",", wanted)
+                return delimited.read_delimited(text, ",", wanted, self.dialect.quotes)
             case "tsv":
-                return delimited.read_delimited(text, "\t", wanted)
+                return delimited.read_delimited(text, "\t", wanted, self.dialect.quotes)
             case "jsonl":
-                return lines.read_json_lines(text)
+                return objects.read_json(text)
             case "txt":
                 return lines.read_text(text)
             case "npy":
-                return arrays.read_npy(self.path, self.name)
+                return arrays.read_npy(self.snapshot)
             case "npz":
-                return arrays.read_npz(self.path, self.name)
+                return arrays.read_npz(self.snapshot)
             case "safetensors":
-                return arrays.read_safetensors(self.path, self.name)
+                return arrays.read_safetensors(self.snapshot)
             case _:
                 from graphmill.files.parquet import read_parquet
 
-                return read_parquet(self.path, self.name)
+                return read_parquet(self.snapshot)
 
     def fingerprint(self) -> str:
         """Changes when the input does: a file's bytes, or a folder's names, sizes and times."""
         if self.format != "folder":
-            return file_digest(self.path)
+            return self.snapshot.digest()
         digest = hashlib.sha256()
         for path in images.image_paths(self.path):
             stat = path.stat() if path.exists() else path.lstat()
@@ -68,22 +81,25 @@ class Source:
             digest.update(ascii(entry).encode())
         return digest.hexdigest()
 
+    def is_outdated(self) -> bool:
+        """Whether a file was written to since it was opened, as when rows are appended."""
+        return self.format != "folder" and self.snapshot.is_outdated()
+
 
 @contextmanager
 def open_source(
-    name: str, format: str | None = None, encoding: str = "utf-8", wanted: Collection[str] = ()
+    name: str, format: str | None = None, wanted: Collection[str] = (), **options: Any
 ) -> Iterator[Source]:
-    """A file, a folder of images, or `-` for standard input.
+    """A file, a folder of images, or `-` for standard input. `options` are those of a `Dialect`.
 
     A stream is first copied to disk. It is taken for CSV if it opens with a `wanted` column's name.
     """
-    path = Path(name)
+    path, dialect = Path(name), Dialect(**options)
     if name != "-" and not path.exists():
         raise NotFound(f"the input {name} does not exist")
-    if name != "-" and path.is_dir():
-        yield Source(path, name, "folder", encoding)
-    elif name != "-" and path.is_file():
-        yield Source(path, name, _known(format or path.suffix, name), encoding)
+    if name != "-" and (path.is_dir() or path.is_file()):
+        format = "folder" if path.is_dir() else _known(format or path.suffix, name)
+        yield Source(path, name, format, dialect, Snapshot(path, name))
     else:
         label = "standard input" if name == "-" else name
         format = format and _known(format, label)
@@ -91,9 +107,9 @@ def open_source(
             with sys.stdin.buffer if name == "-" else path.open("rb") as stream:
                 shutil.copyfileobj(stream, copy)
             copy.flush()
-            text = lines.TextFile(Path(copy.name), label, encoding)
-            format = format or _format_of_stream(text, wanted)
-            yield Source(text.path, label, format, encoding, is_stream=True)
+            snapshot = Snapshot(Path(copy.name), label)
+            format = format or _format_of_stream(lines.TextFile(snapshot, dialect.encoding), wanted)
+            yield Source(snapshot.path, label, format, dialect, snapshot, is_stream=True)
 
 
 def _known(format: str, name: str) -> str:
@@ -113,6 +129,6 @@ def _known(format: str, name: str) -> str:
 
 
 def _format_of_stream(text: lines.TextFile, wanted: Collection[str]) -> str:
-    if next(text.lines(), "").lstrip().startswith("{"):
+    if re.match(r"(\[\s*)?\{", text.start()):
         return "jsonl"
-    return "csv" if delimited.has_header(text, wanted) else "txt"
+    return "csv" if headers.has_header(text, wanted) else "txt"

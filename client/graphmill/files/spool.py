@@ -6,13 +6,15 @@ from typing import IO, Any
 import numpy as np
 
 from graphmill.files.arrays import LazyArray
-from graphmill.files.tables import Values, cell_text, pack, unpack
+from graphmill.files.tables import EXACT_IN_FLOAT, Values, cell_text, pack, unpack
 from graphmill_models.arrays import Array
 from graphmill_models.errors import InvalidInput
 from graphmill_models.limits import MIB
 
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 4 * MIB
+
+_INTEGERS: tuple[np.dtype[Any], ...] = (np.dtype(np.int64), np.dtype(np.uint64))
 
 
 class Spool:
@@ -60,6 +62,11 @@ class Spool:
                     "Write .jsonl or .parquet"
                 )
         dtype = np.result_type(*dtypes) if dtypes else np.dtype(np.float32)
+        if dtype.kind == "f" and any(map(_has_long_integer, self._cells(column))):
+            holding = (d for d in _INTEGERS if all(_holds(d, cell) for cell in self._cells(column)))
+            if (whole := next(holding, None)) is None:
+                return self._text(column)
+            dtype = whole
         missing = np.full(shapes.pop() if shapes else (), 0 if dtype.kind in "biu" else np.nan)
 
         def chunks() -> Iterator[Array]:
@@ -83,6 +90,20 @@ class Spool:
 
     def _cells(self, column: str) -> Iterator[Any]:
         return (cell for cells in self.chunks(column) for cell in cells if cell is not None)
+
+
+def _has_long_integer(cell: Any) -> bool:
+    """Whether a float would change it. NumPy picks one for 7.0 beside it, or 2**63 beside 1."""
+    if isinstance(cell, list):
+        return any(map(_has_long_integer, cell))
+    return isinstance(cell, int) and abs(cell) > EXACT_IN_FLOAT and float(cell) != cell
+
+
+def _holds(dtype: np.dtype[Any], cell: Any) -> bool:
+    try:
+        return bool(np.array(cell, dtype).tolist() == cell)
+    except (OverflowError, ValueError):
+        return False
 
 
 def _numbers(cell: Any) -> Array | None:

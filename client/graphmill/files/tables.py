@@ -13,6 +13,9 @@ import numpy as np
 from graphmill_models import arrays
 from graphmill_models.errors import InvalidInput
 
+EXACT_IN_FLOAT = 2**53
+"""Past this, float64 skips integers."""
+
 Values = dict[str, Any]
 """Cells by column: what JSON holds, bytes, or arrays."""
 
@@ -22,6 +25,8 @@ class Row(msgspec.Struct, array_like=True):
 
     values: Values
     error: str | None = None
+    line: int = 0
+    """Where it starts, in a file that has lines."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Table:
     schema: str = ""
     """A Parquet file's column types, for the output to keep."""
     of_images: bool = False
+    all_text: bool = False
+    """Its cells have no types, so numbers are spelled as their author's country spells them."""
     notices: list[str] = field(default_factory=list)
 
     def find(self, name: str) -> str | None:

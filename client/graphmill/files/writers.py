@@ -17,7 +17,7 @@ import psutil
 
 from graphmill.files.arrays import Arrays, LazyArray, write_npz, write_safetensors
 from graphmill.files.delimited import write_delimited
-from graphmill.files.lines import write_json_lines
+from graphmill.files.objects import write_json_lines
 from graphmill.files.readers import ALIASES
 from graphmill.files.spool import Spool
 from graphmill.files.tables import Values

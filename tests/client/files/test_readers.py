@@ -1,4 +1,6 @@
+import csv
 import io
+import json
 import os
 import sys
 import tracemalloc
@@ -7,8 +9,11 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
+from graphmill.files import lines, objects
 from graphmill.files.readers import open_source
 from graphmill_models.errors import InvalidInput, NotFound
 
@@ -53,6 +58,12 @@ def values(table):
         "Spring reviews\n" + COMMAS,
         "Spring reviews,\n,\n" + COMMAS,
         "Reviews, spring, by shop\n" + SEMICOLONS,
+        "Reviews, March\n" + COMMAS,
+        "Reviews, March 3, 2024\nBy Ann, on Monday\n" + COMMAS,
+        "Reviews,March\n\n" + COMMAS,
+        "Reviews, March\n" + SEMICOLONS,
+        "Reviews; March\n" + SEMICOLONS,
+        "```csv\n" + COMMAS + "```\n",
         "# exported by the shop, in May\n" + COMMAS,
         'id, text\n1, "Good, cheap; fast"\n2, "Très ""mauvais"""\n',
         'id|text\n1|Good, cheap; fast\n2|Très "mauvais"\n',
@@ -69,6 +80,52 @@ def test_skipped_title_is_reported(read):
     assert read("a.csv", "\nsep=,\n" + COMMAS).notices == []
 
 
+@pytest.mark.parametrize(
+    ("title", "wanted"),
+    [
+        ("Reviews, March", ["text"]),
+        ("Reviews,March", ["text"]),
+        ("Reviews,March,by shop", ["text"]),
+        ("Reviews, March", ["review", "text"]),
+        ("Review, March", ["review", "text"]),
+        ("Review", ["review", "text"]),
+    ],
+)
+def test_title_above_columns_of_words_is_told_by_the_wanted_name(read, title, wanted):
+    table = read("a.csv", f"{title}\nname,text\nann,good\nbob,bad\n", wanted)
+    assert values(table) == [{"name": "ann", "text": "good"}, {"name": "bob", "text": "bad"}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "kind,summary\ncomment,good\nquestion,bad\n",
+        "id,kind\n1,comment\n2,other\n",
+        "id,kind\nnone,comment\n2,comment\n",
+        "length,weight\ncm,kg\n1,2\n",
+        "name, summary\nann,good\nbob,bad\n",
+    ],
+)
+def test_header_is_never_taken_for_a_title(read, content):
+    table = read("a.csv", content, ["text", "comment"])
+    assert (table.count, table.notices) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("above", "columns"),
+    [
+        ("a;b\n", ["a", "b"]),
+        ("Sizes, March\na;b\n", ["a", "b"]),
+        ("a, cm;b, kg\n", ["a, cm", "b, kg"]),
+        ("", ["column_1", "column_2"]),
+    ],
+)
+def test_decimal_commas_are_not_taken_for_delimiters(read, above, columns):
+    table = read("a.csv", f"{above}1.000,5;2,5\n3,5;4,5\n")
+    assert table.columns == columns
+    assert [list(row.values()) for row in values(table)] == [["1.000,5", "2,5"], ["3,5", "4,5"]]
+
+
 def test_column_is_found_whatever_its_case_and_keeps_its_spelling(read):
     table = read("a.csv", "ID, Review Text \n1,good\n")
     assert table.column("review_text") == "Review Text"
@@ -82,7 +139,15 @@ def test_unnamed_and_repeated_columns_are_all_kept(read):
 
 def test_first_row_of_numbers_is_data_unless_it_counts_the_columns(read):
     assert read("a.csv", "0.5,1\n2,3\n").count == 2
+    assert read("a.csv", "nan,\u22121\n2,3\n").count == 2
     assert read("a.csv", "0,1\n2,3\n").count == 1
+    assert "add a header" in read("a.csv", "5.1,3.5,setosa\n4.9,3.1,setosa\n").notices[0]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_lone_columns_empty_cell_keeps_its_row(read, name):
+    table = read(name, 'text\n""\ngood\n\n""\n" "\n')
+    assert [row["text"] for row in values(table)] == ["", "good", "", " "]
 
 
 def test_single_column_keeps_its_unquoted_commas(read):
@@ -98,6 +163,85 @@ def test_quoted_cell_keeps_its_line_breaks(read):
 def test_tsv_without_quoting_keeps_its_quotes(read):
     table = read("a.tsv", 'id\ttext\n1\t"Great" film\n2\t"unclosed\n3\tfine\n')
     assert [row["text"] for row in values(table)] == ['"Great" film', '"unclosed', "fine"]
+
+
+STRAY = ['"Best screen I own', "Awful, it broke", "Lovely", 'Too small at 13"', "Fine"]
+
+
+def joined(header, form):
+    """As a script writes it that knows nothing of quoting."""
+    rows = (form.format(n=n, name="abcde"[n], text=text) for n, text in enumerate(STRAY))
+    return "\n".join([header, *rows]) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("header", "form"),
+    [
+        ("id\ttext", "{n}\t{text}"),
+        ("name\ttext", "{name}\t{text}"),
+        ("text\tstars", "{text}\t5\r\n"),
+        ("name\ttext\tnote", "{name}\t {name}\t{text}"),
+    ],
+)
+def test_stray_quotes_in_a_tsv_swallow_no_rows(read, header, form):
+    table = read("a.tsv", joined(header, form))
+    assert [row.get("note", row["text"]) for row in values(table)] == STRAY
+    assert "--quotes" in table.notices[0]
+    assert read("a.tsv", quotes=True).count == 2
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_cells_and_are_not_dropped(read):
+    assert values(read("a.tsv", 'a\tb\n"Best\t13"\n')) == [{"a": '"Best', "b": '13"'}]
+    table = read("a.tsv", 'id\ttext\n1\t"Wow"\n2\ta 13" screen\n')
+    assert [row["text"] for row in values(table)] == ['"Wow"', 'a 13" screen']
+
+
+def test_one_stray_quote_does_not_split_a_tsvs_quoted_cells(read):
+    table = read("a.tsv", 'id\ttext\n1\t"one\ntwo"\n2\t"so" so\n')
+    first, second = table.rows()
+    assert (first.values["text"], second.error[:24]) == ("one\ntwo", "line 4 has a stray quote")
+
+
+@pytest.mark.parametrize(
+    ("header", "form"),
+    [("id,text", "{n},{text}"), ("name,text", "{name},{text}"), ("text", "{text}")],
+)
+def test_stray_quotes_in_a_csv_are_refused_until_the_user_decides(read, header, form):
+    with pytest.raises(
+        InvalidInput, match=r"Best screen I own' on line 2 closes on line 5.*--no-q"
+    ):
+        read("a.csv", joined(header, form), ["text"])
+    assert [
+        row.values["text"] for row in read("a.csv", None, ["text"], quotes=False).rows()
+    ] == STRAY
+    assert read("a.csv", None, ["text"], quotes=True).count == 2
+
+
+@pytest.mark.parametrize(
+    "content", ['text\n"one\ntwo"\nthree\n', 'name,text\nann,"I paid\nall of 1,000"\nbob,"a, b"\n']
+)
+def test_cell_that_may_be_rows_is_reported(read, content):
+    table = read("a.csv", content, ["text"])
+    assert table.count == 2
+    assert "on line 2 closes on line 3" in table.notices[0]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    texts=st.lists(
+        st.lists(st.sampled_from(["so ", "good", ", ", "; ", "\n", '"', "13", "text"])), max_size=5
+    )
+)
+def test_prose_from_a_csv_writer_reads_back(tmp_path_factory, delimiter, texts):
+    path = tmp_path_factory.mktemp("prose") / "a.csv"
+    rows = [{"id": str(n), "text": "".join(words)} for n, words in enumerate(texts)]
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, ["id", "text"], delimiter=delimiter)
+        writer.writeheader()
+        writer.writerows(rows)
+    with open_source(str(path)) as source:
+        assert values(source.read(["text"])) == rows
 
 
 def test_bad_csv_rows_keep_their_place_and_name_their_line(read):
@@ -122,12 +266,47 @@ def test_other_encodings_are_refused_until_named(read, encoding):
 
 
 def test_json_lines_gather_their_columns_and_keep_bad_lines(read):
-    lines = ['{"a": 1}', "", "{oops", "[1]", '{"a": "\\ud83d"}', "[" * 9999, f'{{"b": {10**30}}}']
-    table = read("a.jsonl", "\ufeff" + "\r\n".join(lines))
+    texts = ['{"a": 1}', "", "{oops", "[1]", '{"a": "\\ud83d"}', "[" * 9999, f'{{"b": {10**30}}}']
+    table = read("a.jsonl", "\ufeff" + "\r\n".join(texts))
     rows = list(table.rows())
     assert (table.columns, table.count) == (["a", "b"], 6)
     assert [row.error and row.error[:6] for row in rows[1:5]] == [f"line {n}" for n in (3, 4, 5, 6)]
     assert rows[5].values == {"b": str(10**30)}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("chunk", [1, 7, 50, 4096])
+def test_json_array_gives_its_objects_wherever_a_chunk_ends(read, monkeypatch, indent, chunk):
+    monkeypatch.setattr(objects, "CHUNK_CHARACTERS", chunk)
+    rows = [{"n": -1.5e-7 * n, "text": 'é😀"], ' * n, "more": [None, True, {}]} for n in range(20)]
+    assert values(read("a.json", "\ufeff" + json.dumps(rows, indent=indent) + "\r\n")) == rows
+
+
+def test_json_arrays_other_values_keep_their_place(read):
+    rows = list(read("a.json", '[{"a": 1},\n12.5,\n{"a": 2}]').rows())
+    assert [row.error for row in rows] == [None, "line 2 is not a JSON object: 12.5", None]
+
+
+def test_json_array_is_read_in_flat_memory(read, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": "a" * 10_000}] * 1000))
+    tracemalloc.start()
+    count = read("a.json").count
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 1000
+    assert peak < 2 << 20
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.txt", "a.csv"])
+def test_row_past_the_limit_is_refused(read, monkeypatch, name):
+    monkeypatch.setattr(lines, "LINE_CHARACTERS", 1000)
+    with pytest.raises(InvalidInput, match=r"line 2.* more than 1,000 characters"):
+        read(name, '[\n{"a": "' + "a" * 10**6)
+
+
+def test_json_number_that_a_float_would_change_keeps_its_digits(read):
+    (row,) = values(read("a.jsonl", '{"a": [9007199254740993.0, 9007199254740993.5, 1e999, 1e22]}'))
+    assert row["a"] == [9007199254740993, "9007199254740993.5", "1e999", 1e22]
 
 
 def test_text_gives_a_row_for_each_line_that_is_not_blank(read):
@@ -136,9 +315,16 @@ def test_text_gives_a_row_for_each_line_that_is_not_blank(read):
 
 @pytest.mark.parametrize(
     ("content", "expected"),
-    [(SEMICOLONS, CLEAN), ('{"a": 1}\n', [{"a": 1}]), ("so, so\n", [{"text": "so, so"}])],
+    [
+        (SEMICOLONS, CLEAN),
+        ("Reviews, March\n" + COMMAS, CLEAN),
+        ('{"a": 1}\n', [{"a": 1}]),
+        ('[\n  {"a": 1}\n]', [{"a": 1}]),
+        ("so, so\n", [{"text": "so, so"}]),
+        ("[ad] hi\nwell, text\n", [{"text": "[ad] hi"}, {"text": "well, text"}]),
+    ],
 )
-def test_standard_input_is_told_apart_by_its_first_line(monkeypatch, content, expected):
+def test_standard_input_is_told_apart_by_how_it_opens(monkeypatch, content, expected):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
     with open_source("-", wanted=["text"]) as source:
         assert values(source.read(["text"])) == expected
@@ -218,7 +404,11 @@ def zip_bytes(name, content):
         ("a.npz", zip_bytes("data.pkl", b""), "holds no arrays"),
         ("a.safetensors", b"\xff" * 64, "damaged"),
         ("a.parquet", b"id,text", "as Parquet"),
-        ("a.json", b'[\n{"a": 1}\n]', "one JSON document"),
+        ("a.json", b'{\n"rows": [{"a": 1}]\n}', "indented object; expected an array of objects"),
+        ("a.json", b'[\n{"a": 1},\n{"a": 2', "line 3: .* got the end of the file"),
+        ("a.json", b'[{"a": 1}\n{"a": 2}]', "line 2: expected a comma .* got '{.a.: 2}]'"),
+        ("a.json", b'[{"a": 1}]\n[{"a": 2}]', "line 2: expected nothing after the array"),
+        ("a.json", b"[" * 9999, "nested too deeply"),
         ("a.jsonl", b"id,text", "no JSON object with keys: line 1"),
         ("a.xlsx", b"", "Save the sheet as CSV"),
         ("a", b"", "--format"),

@@ -111,6 +111,27 @@ def test_parquet_types_are_inferred_from_every_row(write):
     assert vectors.type.value_type == pa.float32()
 
 
+@pytest.mark.parametrize("chunk", [1, 8])
+def test_large_integer_beside_a_float_keeps_its_digits(write, monkeypatch, chunk):
+    monkeypatch.setattr(spool, "CHUNK_ROWS", chunk)
+    big = 2**53 + 1
+    columns = {
+        "whole": [big, 7.0],
+        "fraction": [0.5, big],
+        "hash": [2**64 - 1, 1],
+        "signed": [2**64 - 1, -1],
+        "list": [[big, 7.0], [1, 2]],
+        "small": [1, 0.5],
+    }
+    rows = [{name: column[n] for name, column in columns.items()} for n in range(2)]
+    npz = np.load(write("a.npz", list(columns), rows))
+    parquet = pq.read_table(write("a.parquet", list(columns), rows)).to_pydict()
+    for written in ({name: npz[name].tolist() for name in npz}, parquet):
+        for name, column in columns.items():
+            assert [json.loads(str(cell)) for cell in written[name]] == column
+    assert [npz[name].dtype for name in ("whole", "hash", "small")] == ["i8", "u8", "f8"]
+
+
 def test_parquet_columns_keep_their_types_and_values(write, tmp_path):
     day = datetime.date(2024, 2, 29)
     columns = {
