@@ -48,7 +48,7 @@ def run_worker(marks: int, arguments: list[str]) -> int:
     from graphmill_worker.process import incarnation, link, tasks
 
     probe(marks, tasks.Tasks, "run", "delivered")
-    probe(marks, link.Link, "report", "reporting")
+    probe(marks, link.SchedulerLink, "report", "reporting")
     incarnation.main(*arguments)
 
 

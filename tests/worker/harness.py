@@ -47,7 +47,7 @@ class Watch:
 
 
 class Store:
-    """The executor's `Source`."""
+    """The executor's `Upstream`."""
 
     def __init__(self):
         self.blobs, self.revisions, self.sessions = {}, {}, {}

@@ -2,7 +2,7 @@ import os
 import shutil
 
 from graphmill_models.tensors import digest
-from graphmill_worker.process.cache import Cache
+from graphmill_worker.process.cache import BlobCache
 
 
 def store(cache, number, size=1000):
@@ -16,7 +16,7 @@ def used(folder):
 
 
 def test_processes_that_share_a_folder_share_its_limit(tmp_path):
-    caches = [Cache(tmp_path, 10_000), Cache(tmp_path, 10_000)]
+    caches = [BlobCache(tmp_path, 10_000), BlobCache(tmp_path, 10_000)]
     for number in range(50):
         newest = store(caches[number % 2], number, 500 + 37 * number)
         assert used(tmp_path) <= 10_000
@@ -24,7 +24,7 @@ def test_processes_that_share_a_folder_share_its_limit(tmp_path):
 
 
 def test_least_recently_used_blob_goes_first(tmp_path):
-    cache = Cache(tmp_path, 3500)
+    cache = BlobCache(tmp_path, 3500)
     digests = [store(cache, number) for number in range(3)]
     for age, each in enumerate(digests):
         os.utime(cache.path("acme", each), (age, age))
@@ -34,22 +34,22 @@ def test_least_recently_used_blob_goes_first(tmp_path):
 
 
 def test_blob_larger_than_the_cache_evicts_nothing(tmp_path):
-    cache = Cache(tmp_path, 2000)
+    cache = BlobCache(tmp_path, 2000)
     small, large = store(cache, 1), store(cache, 2, 2001)
     assert cache.get("acme", small)
     assert cache.get("acme", large) is None
 
 
 def test_lower_limit_applies_at_the_next_start(tmp_path):
-    cache = Cache(tmp_path, 10_000)
+    cache = BlobCache(tmp_path, 10_000)
     for number in range(8):
         store(cache, number)
-    Cache(tmp_path, 2000)
+    BlobCache(tmp_path, 2000)
     assert used(tmp_path) == 2000
 
 
 def test_damaged_file_and_another_tenants_blob_are_misses(tmp_path):
-    cache = Cache(tmp_path, 10_000)
+    cache = BlobCache(tmp_path, 10_000)
     stored = store(cache, 1)
     assert cache.get("other", stored) is None
     cache.path("acme", stored).write_bytes(bytes(1000))
@@ -58,6 +58,6 @@ def test_damaged_file_and_another_tenants_blob_are_misses(tmp_path):
 
 
 def test_cache_may_be_deleted_under_a_running_worker(tmp_path):
-    cache = Cache(tmp_path / "cache", 10_000)
+    cache = BlobCache(tmp_path / "cache", 10_000)
     shutil.rmtree(tmp_path / "cache")
     assert cache.get("acme", store(cache, 1)) == bytes([1]) * 1000

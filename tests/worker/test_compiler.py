@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import cpp_extension
 
 from graphmill.convert import convert
-from graphmill_worker.builds.artefacts import Recipe, formats_of
+from graphmill_worker.builds.artefacts import CompileRequest, strides_of
 from graphmill_worker.builds.compiler import Compiler
 from graphmill_worker.builds.tiers import Tiers
 from graphmill_worker.graphs.modules import build_module
@@ -178,11 +178,11 @@ def test_batch_norms_are_folded_into_onednn_convolutions(built):
     variables = [*built.variables.values()]
     inputs = [torch.randn(3, 3, 6, 6), torch.ones(3, 5, dtype=torch.int64)]
     form = (("float32", (None, 3, 6, 6)), ("int64", (None, None)))
-    recipe = Recipe(
-        built.graph, "cpu", None, 1, formats_of(variables), form, [(3, 3, 6, 6), (3, 5)]
+    wanted = CompileRequest(
+        built.graph, "cpu", None, 1, strides_of(variables), form, [(3, 3, 6, 6), (3, 5)]
     )
     with torch.no_grad():
-        module = _trace(recipe, *_arguments(recipe, ShapeEnv()))
+        module = _trace(wanted, *_arguments(wanted, ShapeEnv()))
         assert fuse_convolutions(module)
         torch.testing.assert_close(tuple(module(*variables, *inputs)), built(*inputs))
     assert "batch_norm" not in module.code
@@ -201,8 +201,8 @@ def test_code_that_ignored_the_adjustments_is_refused(tmp_path):
 def test_a_division_by_a_tensor_of_integers_is_not_compiled():
     def check(body):
         graph = convert(torch.export.export(Function(body), (torch.ones(2, dtype=int),))).graph
-        recipe = Recipe(graph, "cpu", None, 1, (), (("int64", (2,)),), [(2,)])
-        adjustments.check_traced(_trace(recipe, *_arguments(recipe, ShapeEnv())))
+        wanted = CompileRequest(graph, "cpu", None, 1, (), (("int64", (2,)),), [(2,)])
+        adjustments.check_traced(_trace(wanted, *_arguments(wanted, ShapeEnv())))
 
     check(lambda _, x: (x // 2, x % 3, x / x))
     with pytest.raises(RuntimeError, match="division by zero"):

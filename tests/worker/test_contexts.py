@@ -1,7 +1,7 @@
 import pytest
 
 from graphmill_models.api.protocol import Context, ContextKey
-from graphmill_worker.state.contexts import Label, Registry, Resource
+from graphmill_worker.state.contexts import ContextRegistry, Label, Resource
 
 KEYS = {
     "session": ContextKey(1),
@@ -18,7 +18,7 @@ def closed():
 
 @pytest.fixture
 def registry(closed):
-    registry = Registry()
+    registry = ContextRegistry()
     for name, key in KEYS.items():
         label = Label("tenant", f"session{key.session}", name if key.revision else None)
         registry.add(key, label, Resource(lambda name=name: closed.append(name), lambda: 10))

@@ -159,10 +159,12 @@ def test_nothing_is_freed_on_a_poisoned_device_before_the_report(store):
 
 
 def test_a_build_job_sets_the_compile_going_under_always(session, monkeypatch):
-    recipes = []
-    monkeypatch.setattr(Compiler, "order", lambda _, tenant, recipe, **how: recipes.append(recipe))
+    requests = []
+    monkeypatch.setattr(
+        Compiler, "order", lambda _, tenant, request, **how: requests.append(request)
+    )
     session.add(linear()[1], compile="always", precision="bf16").build()
-    assert [recipe.form for recipe in recipes] == [(("torch.bfloat16", (None, 4)),)]
+    assert [request.form for request in requests] == [(("torch.bfloat16", (None, 4)),)]
 
 
 def test_one_task_computes_while_another_is_being_reported(store, session):

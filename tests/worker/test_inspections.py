@@ -187,7 +187,7 @@ def test_the_first_node_that_overflows_is_named(function, message):
 
 
 def test_arithmetic_on_sizes_is_not_taken_for_an_in_place_operator():
-    site = dumps.Site("and_", "", "operator.and_")
+    site = dumps.NodeSite("and_", "", "operator.and_")
     assert inspecting(Dump(overflow=True)).observe(site, lambda: 2, (3, 6)) == 2
 
 

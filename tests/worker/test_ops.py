@@ -316,7 +316,7 @@ def test_an_installed_package_adds_an_operator_and_a_tiler_beside_a_broken_one(
 
 
 def test_a_plugin_cannot_allow_torchs_own_operators_or_replace_a_tiler():
-    registry = plugins.Registry()
+    registry = plugins.PluginRegistry()
     with pytest.raises(InvalidInput, match="expected a custom operator"):
         registry.allow("aten.from_file")
     with pytest.raises(Conflict, match="already has a tiling function"):

@@ -10,7 +10,7 @@ from torch.export import Dim
 from graphmill.convert import convert
 from graphmill_models.tensors import TensorSpec
 from graphmill_worker.builds import recordings, tiers, trials
-from graphmill_worker.builds.compiler import Order
+from graphmill_worker.builds.compiler import PendingCompile
 from graphmill_worker.builds.tiers import Tiers
 from graphmill_worker.devices.cpu import CpuDevice
 from tests.exported import Built, Function
@@ -62,13 +62,13 @@ class Rig:
             max_batch=32,
         )
 
-    def order(self, tenant, recipe, *, only_cached):
-        order = Order()
+    def order(self, tenant, request, *, only_cached):
+        order = PendingCompile()
         if only_cached:
             order.artefact = self.cached
             order.done.set()
         else:
-            self.orders.append((recipe, order))
+            self.orders.append((request, order))
         return order
 
     def deliver(self, seconds, error=0.0):
@@ -161,7 +161,7 @@ def test_sizes_up_to_64_cause_two_compiles_and_closing_withdraws_them(built, clo
     rig = Rig(built, clock, "always")
     for rows in range(65):
         rig.run(rows=rows)
-    assert [recipe.example for recipe, _ in rig.orders] == [[(1, 4)], [(16, 4)]]
+    assert [request.example for request, _ in rig.orders] == [[(1, 4)], [(16, 4)]]
     rig.tiers.close()
     assert all(order.cancelled.is_set() for _, order in rig.orders)
 
@@ -290,7 +290,7 @@ def test_a_batch_of_nans_wins_no_trial_for_a_wrong_build(built, clock):
 @pytest.mark.parametrize(("mode", "orders"), [("always", 1), ("auto", 0)])
 def test_always_orders_ahead_the_build_that_batches_will_need(built, clock, mode, orders):
     rig = Rig(built, clock, mode)
-    rig.tiers.anticipate(rig.variables, [TensorSpec((2, 4), "float32")])
+    rig.tiers.precompile(rig.variables, [TensorSpec((2, 4), "float32")])
     assert len(rig.orders) == orders
     rig.run()
     assert len(rig.orders) == orders

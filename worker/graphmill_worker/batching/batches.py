@@ -56,7 +56,7 @@ class Batch:
 
     @cached_property
     def most_padded(self) -> dict[str, tuple[float, int]]:
-        """For each padded input, the largest share of a row that is fill, and that row."""
+        """For each padded input, its most padded row: the fraction that is fill, and its index."""
         found = {}
         for name in sorted(self._ragged):
             sizes = [math.prod(value.shape[1:]) for value in self._values[name]]

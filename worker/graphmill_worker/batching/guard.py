@@ -1,8 +1,8 @@
 """The guard that a job's batch-mates and its padding do not change its answer.
 
-`max_batch` and `pad` are the user's claims. They are tested by running a few of a batch's rows
-alone: until distinct rows have agreed, and after that ever more seldom. A batch is tested out of
-turn if it has a NaN, or far more padding than any that has passed.
+`max_batch` and `pad` are the user's claims, and a wrong one raises no error. So the guard runs a
+few of a batch's rows alone, and compares. That costs time, so it does it ever more seldom. Two
+things make it look at once: a NaN in the outputs, and far more padding than has passed before.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import torch
 from graphmill_models.graph.signatures import Signature
 from graphmill_models.independence import changed_output, tolerance_for
 from graphmill_worker.batching.batches import Batch, on_device, row_count, rows_of
-from graphmill_worker.batching.planner import Batching
+from graphmill_worker.batching.planner import BatchPlanner
 from graphmill_worker.data import floats
 from graphmill_worker.data.tensors import Job, as_array, as_torch
 from graphmill_worker.devices.interface import Device
@@ -43,10 +43,10 @@ class _Schedule:
 
 class Guard:
     def __init__(
-        self, batching: Batching, signature: Signature, dtypes: set[str], device: Device
+        self, planner: BatchPlanner, signature: Signature, dtypes: set[str], device: Device
     ) -> None:
         """`dtypes` are all that the graph computes in. The coarsest sets the tolerance."""
-        self._batching, self._signature, self._device = batching, signature, device
+        self._planner, self._signature, self._device = planner, signature, device
         self._tolerance = tolerance_for(dtypes)
         self.reset()
 
@@ -69,7 +69,7 @@ class Guard:
             return True
         other = _last_distinct_row([as_torch(value) for value in job.inputs.values()])
         pieces = [self._piece(job, row)[0] for row in (0, other or row_count(job) - 1)]
-        if (sample := self._batching.batch(pieces)) is None:
+        if (sample := self._planner.batch(pieces)) is None:
             return False
         return self._compare(sample, rerun(sample.joined(self._device)), rerun, self._joining)
 
@@ -84,14 +84,14 @@ class Guard:
         self, batch: Batch, outputs: Sequence[torch.Tensor], rerun: Rerun, due: _Schedule | None
     ) -> bool:
         joined = batch.joined(self._device)
-        other, spoilt = _last_distinct_row(joined), any(map(floats.has_nan, outputs))
+        other, has_nan = _last_distinct_row(joined), any(map(floats.has_nan, outputs))
         rows = [row for _, row in batch.most_padded.values()] + [0, other or batch.rows - 1]
         # A row that brought its own NaN has it alone too, and cannot show that it spreads.
-        rows += [_first_finite_row(joined)] if spoilt else []
+        rows += [_first_finite_row(joined)] if has_nan else []
         for row in dict.fromkeys(rows):
             if not self._holds_alone(batch, row, joined, outputs, rerun):
                 return False
-        if other and not spoilt:
+        if other and not has_nan:
             for name, (share, _) in batch.most_padded.items():
                 self._passed_padding[name] = max(share, self._passed_padding.get(name, 0.0))
             if due:
@@ -115,19 +115,19 @@ class Guard:
             self._device.check(error)
             if self._device.is_out_of_memory(error):
                 raise
-            self._batching.stop(batch, f"a row that runs in a batch fails alone: {error!s:.200}")
+            self._planner.stop(batch, f"a row that runs in a batch fails alone: {error!s:.200}")
             return False
-        shapes = self._batching.output_shapes(piece) if batch.padded else None
+        shapes = self._planner.output_shapes(piece) if batch.padded else None
         if (name := self._differing(outputs, start, alone, shapes)) is None:
             return True
         padded = [tensor[start : start + row_count(piece)].clone() for tensor in joined]
         if batch.padded and self._differing(outputs, start, rerun(padded)) is None:
-            self._batching.stop_padding(
+            self._planner.stop_padding(
                 f"padding changes output {name!r}. Pad the attention mask too, with 0, "
                 "or leave pad out"
             )
         else:
-            self._batching.stop_joining(
+            self._planner.stop_joining(
                 f"the other rows of a batch change output {name!r}, so the graph mixes "
                 "rows along axis 0. Leave max_batch out"
             )
@@ -135,7 +135,7 @@ class Guard:
 
     def _piece(self, job: Job, row: int) -> tuple[Job, int]:
         """The fewest of the job's rows that hold this one, and where they start."""
-        count = self._batching.fewest_rows(job)
+        count = self._planner.fewest_rows(job)
         first = min(row, row_count(job) - count)
         return rows_of(job, first, first + count), first
 

@@ -1,4 +1,4 @@
-"""Which of a graph's jobs may share a batch, how a large one is split, and what padding leaves."""
+"""Which of a graph's jobs may share a batch, how a large one is split, and the unpadded shapes."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -21,15 +21,15 @@ _REMEMBERED_SHAPES = 4096
 _SIZES_TRIED = 64
 
 
-class _Fit(NamedTuple):
+class _JobSize(NamedTuple):
     rows: int
     length: int
     """The positions in each row, along the axes that can be padded."""
-    kin: Hashable
+    batch_key: Hashable
     """Equal for jobs that can be joined, and None for one that must run alone."""
 
 
-class Batching:
+class BatchPlanner:
     def __init__(self, graph: Graph, options: GraphOptions, *, writes: bool) -> None:
         self._graph, self._signature = graph, graph.signature
         self._ports = graph.signature.inputs
@@ -38,7 +38,7 @@ class Batching:
         self.pad = dict(options.pad or {})
         self.notice: str | None = None
         self._output_shapes: dict[tuple[Shape, ...], list[Shape]] = {}
-        self._hollow_module: torch.fx.GraphModule | None = None
+        self._meta_module: torch.fx.GraphModule | None = None
         if writes or graphs.is_random(graph):
             self.limit = 0
         elif self.limit:
@@ -51,7 +51,7 @@ class Batching:
         self.pad, self.notice = {}, f"runs unpadded: {reason}"
 
     def stop(self, batch: Batch, reason: str) -> None:
-        """Gives up the least that may be to blame for what went wrong with this batch."""
+        """After a batch went wrong: stops padding if it was padded, and else stops joining."""
         (self.stop_padding if batch.padded else self.stop_joining)(reason)
 
     def plan(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
@@ -60,20 +60,20 @@ class Batching:
             yield from ([job] for job in jobs)
             return
         names = [port.name for port in self._ports]
-        fits: dict[tuple[Shape, ...], _Fit] = {}
-        families: dict[Hashable, list[tuple[Job, int, int]]] = {}
+        fits: dict[tuple[Shape, ...], _JobSize] = {}
+        groups: dict[Hashable, list[tuple[Job, int, int]]] = {}
         for job in jobs:
             shapes = tuple([job.inputs[name].shape for name in names])
             fit = fits.get(shapes) or fits.setdefault(shapes, self._fit(shapes))
             work = job.work
-            alone = fit.kin is None or work.dump or work.profile
-            key = work.id if alone else (fit.kin, work.stream)
-            families.setdefault(key, []).append((job, fit.rows, fit.length))
+            alone = fit.batch_key is None or work.dump or work.profile
+            key = work.id if alone else (fit.batch_key, work.stream)
+            groups.setdefault(key, []).append((job, fit.rows, fit.length))
         limit = self.limit
-        for family in families.values():
+        for group in groups.values():
             if self.pad:
-                family.sort(key=lambda member: member[2])
-            yield from padding.cut(family, limit, padding.WHEN_RUNNING)
+                group.sort(key=lambda member: member[2])
+            yield from padding.cut(group, limit, padding.WHEN_RUNNING)
 
     def batch(self, jobs: Sequence[Job]) -> Batch | None:
         """These jobs of one plan joined, if that is still allowed and the export takes it."""
@@ -127,11 +127,13 @@ class Batching:
         specs = [(variable.shape, variable.dtype) for variable in self._graph.variables]
         specs += [(shape, port.dtype) for shape, port in zip(shapes, self._ports, strict=True)]
         meta = torch.device("meta")
-        hollow = [torch.empty(shape, dtype=getattr(torch, t), device=meta) for shape, t in specs]
-        if self._hollow_module is None:
-            self._hollow_module = build_module(self._graph, meta)
-            release_module(self._hollow_module)
-        return [tuple(output.shape) for output in self._hollow_module(*hollow)]
+        shapes_only = [
+            torch.empty(shape, dtype=getattr(torch, t), device=meta) for shape, t in specs
+        ]
+        if self._meta_module is None:
+            self._meta_module = build_module(self._graph, meta)
+            release_module(self._meta_module)
+        return [tuple(output.shape) for output in self._meta_module(*shapes_only)]
 
     def _check_signature(self) -> None:
         try:
@@ -143,10 +145,10 @@ class Batching:
             if UNKNOWN_SIZE in port.shape:
                 self.stop_joining(f"the shape of output {port.name!r} depends on the values")
 
-    def _fit(self, shapes: tuple[Shape, ...]) -> _Fit:
+    def _fit(self, shapes: tuple[Shape, ...]) -> _JobSize:
         rows = shapes[0][0]
         if not 0 < rows <= self.limit or any(shape[0] != rows for shape in shapes):
-            return _Fit(rows, 1, None)
+            return _JobSize(rows, 1, None)
         lengths, fixed = [], []
         for port, shape in zip(self._ports, shapes, strict=True):
             if port.name in self.pad:
@@ -155,7 +157,7 @@ class Batching:
             else:
                 fixed.append(tuple(shape[1:]))
         # Padded, an empty input would be all fill, which few graphs treat as they treat nothing.
-        return _Fit(rows, max(lengths, default=1), None if 0 in lengths else tuple(fixed))
+        return _JobSize(rows, max(lengths, default=1), None if 0 in lengths else tuple(fixed))
 
     def _takes(self, job: Job, rows: int) -> bool:
         return self._signature.accepts(

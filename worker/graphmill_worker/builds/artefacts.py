@@ -15,26 +15,26 @@ from graphmill_worker.devices.interface import Device, Outputs
 from graphmill_worker.torch_internals import load_package
 
 VERSION = 1
-"""Raised whenever the compile process would make other code from the same recipe."""
+"""Raised whenever the compile process would make other code from the same request."""
 
 _CONDITIONS = "extra/graphmill.json"
 
-Formats = tuple[tuple[str, Shape], ...]
+VariableStrides = tuple[tuple[str, Shape], ...]
 """Each variable's dtype and strides."""
 
-Form = tuple[tuple[str, tuple[int | None, ...]], ...]
+InputForm = tuple[tuple[str, tuple[int | None, ...]], ...]
 """Each input's dtype and shape, with None for a size that may vary."""
 
 
-class Recipe(Struct, frozen=True):
+class CompileRequest(Struct, frozen=True):
     """All that the compile process is told. It never sees a value."""
 
     graph: Graph
     device: str
     precision: str | None
     threads: int
-    formats: Formats
-    form: Form
+    formats: VariableStrides
+    form: InputForm
     example: list[Shape]
     """Typical shapes of the inputs. They guide tuning, and are no part of the key."""
 
@@ -44,7 +44,7 @@ class Recipe(Struct, frozen=True):
         return digest(msgspec.json.encode((what, where), order="deterministic"))
 
 
-def formats_of(variables: Sequence[torch.Tensor]) -> Formats:
+def strides_of(variables: Sequence[torch.Tensor]) -> VariableStrides:
     return tuple((str(variable.dtype), variable.stride()) for variable in variables)
 
 
@@ -66,7 +66,7 @@ def _conditions_entry(archive: zipfile.ZipFile) -> str:
 class Artefact:
     """Native code that checks nothing itself: on other strides or sizes it is silently wrong."""
 
-    def __init__(self, package: Path, formats: Formats) -> None:
+    def __init__(self, package: Path, formats: VariableStrides) -> None:
         with zipfile.ZipFile(package) as archive:
             stored = archive.read(_conditions_entry(archive))
         self._conditions = msgspec.json.decode(stored, type=list[Expression])
@@ -74,14 +74,14 @@ class Artefact:
         self._loader = load_package(package)
 
     def accepts(self, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> bool:
-        """For inputs of the recipe's form: whether all else is as the compiler assumed."""
+        """Whether the compiler's assumptions hold. The caller has checked the inputs' form."""
         sizes = {
             size_name(position, axis): size
             for position, tensor in enumerate(inputs)
             for axis, size in enumerate(tensor.shape)
         }
         holds = all(evaluate(condition, sizes) for condition in self._conditions)
-        return holds and formats_of(variables) == self._formats
+        return holds and strides_of(variables) == self._formats
 
     def __call__(
         self, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]

@@ -14,9 +14,9 @@ from graphmill_models.graph.optimizers import Training
 from graphmill_models.options import PRECISION_DTYPES, Layout
 from graphmill_models.tensors import Tensors, TensorSpec, byte_size
 from graphmill_worker.batching.guard import Guard
-from graphmill_worker.batching.planner import Batching
+from graphmill_worker.batching.planner import BatchPlanner
 from graphmill_worker.builds.compiler import Compiler
-from graphmill_worker.builds.formats import Need, exact
+from graphmill_worker.builds.formats import VariableFormat, exact
 from graphmill_worker.builds.tiers import Tiers
 from graphmill_worker.devices.interface import Device
 from graphmill_worker.graphs.modules import build_module, written_variables
@@ -52,7 +52,7 @@ class Build:
         self.formats = self.formats_under(resident)
         """What the module computes with. A build is stale once these would be others."""
         self.needs = [
-            Need(name, exact(variable.dtype) if name in self.written else wanted)
+            VariableFormat(name, exact(variable.dtype) if name in self.written else wanted)
             for name, variable, wanted in zip(
                 self.names, graph.variables, self.formats, strict=True
             )
@@ -60,9 +60,9 @@ class Build:
         self.nbytes = self._scratch_bytes()
 
         self.module = build_module(graph, device.target, self.precision)
-        self.batching = Batching(graph, options, writes=bool(self.written))
-        self._told: str | None = None
-        self.guard = Guard(self.batching, self.signature, self._dtypes(), device)
+        self.planner = BatchPlanner(graph, options, writes=bool(self.written))
+        self._reported_notice: str | None = None
+        self.guard = Guard(self.planner, self.signature, self._dtypes(), device)
         self.tiers = Tiers(
             self.module,
             compiler,
@@ -70,7 +70,7 @@ class Build:
             graph=graph,
             precision=self.precision,
             mode="never" if self.written else options.compile or "auto",
-            max_batch=self.batching.limit or None,
+            max_batch=self.planner.limit or None,
         )
 
     def formats_under(self, resident: Mapping[str, Format]) -> list[Format]:
@@ -98,10 +98,10 @@ class Build:
 
     def take_notice(self) -> str | None:
         """Why the graph runs slower than was asked for, if there is news of that."""
-        batching, news = self.batching.notice, self.tiers.take_notice()
-        if batching == self._told and news is None:
+        batching, news = self.planner.notice, self.tiers.take_notice()
+        if batching == self._reported_notice and news is None:
             return None
-        self._told = batching
+        self._reported_notice = batching
         return "; ".join(filter(None, [batching, news]))
 
     def lowered(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -126,11 +126,16 @@ class Build:
         return ""
 
     def _layout(self, variable: Variable, resident: Format | None) -> Layout:
-        wish = self.revision.options.layout
-        if wish == "channels_last" and variable.name in self._convolved:
+        requested = self.revision.options.layout
+        if requested == "channels_last" and variable.name in self._convolved:
             return "channels_last"
         # A writer's bits must not depend on what other graphs have made resident.
-        if wish == "contiguous" or self.written or resident is None or len(variable.shape) != 4:
+        if (
+            requested == "contiguous"
+            or self.written
+            or resident is None
+            or len(variable.shape) != 4
+        ):
             return "contiguous"
         return resident.layout
 

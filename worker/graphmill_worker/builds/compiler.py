@@ -12,14 +12,14 @@ from pathlib import Path
 
 import msgspec
 
-from graphmill_worker.builds.artefacts import Artefact, Recipe
-from graphmill_worker.data.upstream import Source
+from graphmill_worker.builds.artefacts import Artefact, CompileRequest
+from graphmill_worker.data.upstream import Upstream
 from graphmill_worker.devices.interface import Device
 from graphmill_worker.torch_internals import untested_release
 
 log = logging.getLogger(__name__)
 
-RECIPE_FILE, PACKAGE_FILE, FAILURE_FILE = "recipe.json", "build.pt2", "failure.txt"
+REQUEST_FILE, PACKAGE_FILE, FAILURE_FILE = "request.json", "build.pt2", "failure.txt"
 
 COMPILE_SECONDS = 3600.0
 _POLL_SECONDS = 0.1
@@ -29,7 +29,7 @@ class CompileFailed(Exception):
     pass
 
 
-class Order:
+class PendingCompile:
     """A build that is on its way. Once `done`, it has an artefact, a failure or neither."""
 
     def __init__(self) -> None:
@@ -42,22 +42,24 @@ class Order:
 class Compiler:
     """One for each worker. It runs one compile at a time."""
 
-    def __init__(self, device: Device, source: Source, niceness: int = 10) -> None:
+    def __init__(self, device: Device, upstream: Upstream, niceness: int = 10) -> None:
         self.device = device
         self.counters: Counter[str] = Counter()
-        self._source = source
+        self._upstream = upstream
         self._niceness = niceness
-        self._turn = threading.Lock()
+        self._one_at_a_time = threading.Lock()
         self._closed = threading.Event()
         if reason := untested_release():
             log.warning("every graph will run eagerly: %s", reason)
 
-    def order(self, tenant: str, recipe: Recipe, *, only_cached: bool = False) -> Order:
-        order = Order()
-        # A daemon, since the source waits for as long as the scheduler is away.
+    def order(
+        self, tenant: str, request: CompileRequest, *, only_cached: bool = False
+    ) -> PendingCompile:
+        order = PendingCompile()
+        # A daemon, since the upstream waits for as long as the scheduler is away.
         threading.Thread(
             target=self._fill,
-            args=(order, tenant, recipe, only_cached),
+            args=(order, tenant, request, only_cached),
             name="graphmill-compiler",
             daemon=True,
         ).start()
@@ -67,16 +69,18 @@ class Compiler:
         """Ends the compile that is running, and starts no other."""
         self._closed.set()
 
-    def _fill(self, order: Order, tenant: str, recipe: Recipe, only_cached: bool) -> None:
+    def _fill(
+        self, order: PendingCompile, tenant: str, request: CompileRequest, only_cached: bool
+    ) -> None:
         try:
-            key = recipe.key(self.device)
-            order.artefact = self._cached(tenant, key, recipe)
+            key = request.key(self.device)
+            order.artefact = self._cached(tenant, key, request)
             if order.artefact is None and not only_cached:
-                with self._turn:
+                with self._one_at_a_time:
                     # The build may have been shared while this order waited for its turn.
-                    order.artefact = self._cached(tenant, key, recipe)
+                    order.artefact = self._cached(tenant, key, request)
                     if order.artefact is None:
-                        self._compile(order, tenant, key, recipe)
+                        self._compile(order, tenant, key, request)
         except Exception as error:
             self.counters["compile_failures"] += 1
             order.failure = str(error)
@@ -84,31 +88,33 @@ class Compiler:
         finally:
             order.done.set()
 
-    def _cached(self, tenant: str, key: str, recipe: Recipe) -> Artefact | None:
+    def _cached(self, tenant: str, key: str, request: CompileRequest) -> Artefact | None:
         try:
-            if (package := self._source.find_build(tenant, key)) is None:
+            if (package := self._upstream.find_build(tenant, key)) is None:
                 return None
-            artefact = Artefact(package, recipe.formats)
+            artefact = Artefact(package, request.formats)
         except Exception as error:
             log.warning("the shared build %s cannot be loaded: %s", key, error)
             return None
         self.counters["build_cache_loads"] += 1
         return artefact
 
-    def _compile(self, order: Order, tenant: str, key: str, recipe: Recipe) -> None:
+    def _compile(
+        self, order: PendingCompile, tenant: str, key: str, request: CompileRequest
+    ) -> None:
         with tempfile.TemporaryDirectory(prefix="graphmill-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
-            (folder / RECIPE_FILE).write_bytes(msgspec.json.encode(recipe))
+            (folder / REQUEST_FILE).write_bytes(msgspec.json.encode(request))
             if not self._run_process(order, folder):
                 return
-            order.artefact = Artefact(folder / PACKAGE_FILE, recipe.formats)
+            order.artefact = Artefact(folder / PACKAGE_FILE, request.formats)
             self.counters["compiles"] += 1
             try:
-                self._source.share_build(tenant, key, folder / PACKAGE_FILE)
+                self._upstream.share_build(tenant, key, folder / PACKAGE_FILE)
             except Exception as error:
                 log.warning("the build %s could not be shared: %s", key, error)
 
-    def _run_process(self, order: Order, folder: Path) -> bool:
+    def _run_process(self, order: PendingCompile, folder: Path) -> bool:
         """False if the order was withdrawn."""
         if self._withdrawn(order):
             return False
@@ -135,7 +141,7 @@ class Compiler:
             raise CompileFailed(f"the compile process ended with status {process.returncode}")
         return True
 
-    def _withdrawn(self, order: Order) -> bool:
+    def _withdrawn(self, order: PendingCompile) -> bool:
         return order.cancelled.is_set() or self._closed.is_set()
 
 

@@ -12,7 +12,7 @@ from graphmill_models.api.protocol import Format
 _MEMORY_FORMATS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 
 
-class Need(NamedTuple):
+class VariableFormat(NamedTuple):
     """One of the session's variables, in one format."""
 
     name: str

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from graphmill_worker.builds.trials import Trial, timed
-from graphmill_worker.devices.interface import Device, Outputs, Recorder, Recording, Runner
+from graphmill_worker.devices.interface import Device, Outputs, Recording, Runner, RunRecorder
 
 REPEATS = 8
 SMALL_SECONDS = 0.02
@@ -28,10 +28,10 @@ class _Shape:
 class Recordings:
     """One build's recordings. Each is kept only if it agrees, and measures faster."""
 
-    def __init__(self, device: Device, recorder: Recorder, counters: Counter[str]) -> None:
+    def __init__(self, device: Device, recorder: RunRecorder, counters: Counter[str]) -> None:
         self._device, self._recorder, self._counters = device, recorder, counters
         self._shapes: dict[Hashable, _Shape] = {}
-        self._places: object = None
+        self._addresses: object = None
         self._recordable = True
 
     @property
@@ -49,7 +49,7 @@ class Recordings:
             return runner(variables, inputs)
         if shape.trial is not None:
             outputs = shape.trial.run(runner, variables, inputs)
-            self._settle(shape, shape.trial)
+            self._apply_verdict(shape, shape.trial)
             return outputs
         if shape.recording is not None:
             return shape.recording(inputs)
@@ -66,8 +66,10 @@ class Recordings:
         self, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
     ) -> _Shape | None:
         # A recording reads the addresses that it was made with, whatever lies there now.
-        if (places := [(v.data_ptr(), v.stride(), v.dtype) for v in variables]) != self._places:
-            self._places, self._shapes = places, {}
+        if (
+            addresses := [(v.data_ptr(), v.stride(), v.dtype) for v in variables]
+        ) != self._addresses:
+            self._addresses, self._shapes = addresses, {}
         key = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
         if key not in self._shapes and len(self._shapes) < _MOST_SHAPES:
             self._shapes[key] = _Shape()
@@ -95,11 +97,11 @@ class Recordings:
             return
         shape.trial = Trial(self._device, lambda _, given: recording(given), must_gain=True)
 
-    def _settle(self, shape: _Shape, trial: Trial) -> None:
+    def _apply_verdict(self, shape: _Shape, trial: Trial) -> None:
         if trial.won:
             self._counters["cuda_graph_swaps"] += 1
             shape.trial = None
-        elif trial.objection:
+        elif trial.rejection:
             self._counters["cuda_graph_rejections"] += 1
             shape.trial, shape.recording, shape.refused = None, None, True
 

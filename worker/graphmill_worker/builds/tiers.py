@@ -11,8 +11,8 @@ from torch import fx
 from graphmill_models.graph import graphs, operators
 from graphmill_models.graph.graphs import Graph
 from graphmill_models.tensors import Shape, TensorSpec
-from graphmill_worker.builds.artefacts import Artefact, Form, Recipe, formats_of
-from graphmill_worker.builds.compiler import Compiler, Order
+from graphmill_worker.builds.artefacts import Artefact, CompileRequest, InputForm, strides_of
+from graphmill_worker.builds.compiler import Compiler, PendingCompile
 from graphmill_worker.builds.recordings import Recordings
 from graphmill_worker.builds.trials import Trial, timed
 from graphmill_worker.devices.interface import Outputs, Runner
@@ -42,9 +42,9 @@ class _Variant:
 
     batches: int = 0
     seconds: float = 0.0
-    looked: bool = False
+    cache_checked: bool = False
     ordered: bool = False
-    order: Order | None = None
+    order: PendingCompile | None = None
     artefact: Artefact | None = None
     trial: Trial | None = None
 
@@ -65,12 +65,12 @@ class Tiers:
         self._compiler, self._device = compiler, compiler.device
         self._tenant, self._graph, self._precision = tenant, graph, precision
         self._always, self._max_batch = mode == "always", max_batch
-        self._variants: dict[Form, _Variant] = {}
+        self._variants: dict[InputForm, _Variant] = {}
         self._notice: str | None = None
-        obstacle = _obstacle(graph)
-        self._eager_only = mode == "never" or obstacle is not None
-        if self._always and obstacle:
-            self._notice = f"the graph runs eagerly: {obstacle}"
+        reason = _why_not_compiled(graph)
+        self._eager_only = mode == "never" or reason is not None
+        if self._always and reason:
+            self._notice = f"the graph runs eagerly: {reason}"
         self._recordings: Recordings | None = None
         self._untested = untested_release()
         if (recorder := self._device.recorder) and not self._untested:
@@ -88,14 +88,14 @@ class Tiers:
             self._receive(variant, variant.order)
         artefact = variant.artefact
         if artefact is None or not artefact.accepts(variables, inputs):
-            return self._warm(variant, form, variables, inputs)
+            return self._run_uncompiled(variant, form, variables, inputs)
         if variant.trial is None:
             return self._compiled(artefact, variables, inputs)
         outputs = variant.trial.run(self._eager, variables, inputs)
-        self._settle(variant, variant.trial)
+        self._apply_verdict(variant, variant.trial)
         return outputs
 
-    def anticipate(self, variables: Sequence[torch.Tensor], specs: Sequence[TensorSpec]) -> None:
+    def precompile(self, variables: Sequence[torch.Tensor], specs: Sequence[TensorSpec]) -> None:
         """Under `always`, orders the build for inputs like these without waiting for a batch."""
         if self._eager_only or not self._always:
             return
@@ -143,7 +143,7 @@ class Tiers:
             return runner(variables, inputs)
         return self._recordings.run(runner, variables, inputs)
 
-    def _form(self, dtypes: Sequence[torch.dtype], shapes: Sequence[Shape]) -> Form | None:
+    def _form(self, dtypes: Sequence[torch.dtype], shapes: Sequence[Shape]) -> InputForm | None:
         """Torch compiles a dynamic size for 2 and up, so 1 is another form, and 0 stays eager."""
         form = []
         for port, dtype, shape in zip(self._graph.signature.inputs, dtypes, shapes, strict=True):
@@ -154,10 +154,10 @@ class Tiers:
             form.append((str(dtype), tuple(sizes)))
         return tuple(form)
 
-    def _warm(
+    def _run_uncompiled(
         self,
         variant: _Variant,
-        form: Form,
+        form: InputForm,
         variables: Sequence[torch.Tensor],
         inputs: Sequence[torch.Tensor],
     ) -> Outputs:
@@ -172,14 +172,14 @@ class Tiers:
         worthwhile = variant.seconds >= variant.batches * SHORTEST_BATCH_SECONDS
         hot = self._always or (worthwhile and variant.seconds >= HOT_SECONDS)
         # Another worker's build costs little to load, so it is looked for long before that.
-        if hot or (worthwhile and not variant.looked):
+        if hot or (worthwhile and not variant.cache_checked):
             self._order(variant, form, variables, shapes, hot=hot)
         return outputs
 
     def _order(
         self,
         variant: _Variant,
-        form: Form,
+        form: InputForm,
         variables: Sequence[torch.Tensor],
         shapes: list[Shape],
         *,
@@ -190,17 +190,19 @@ class Tiers:
             if hot:
                 self._eager_only, self._notice = True, f"the graph runs eagerly: {self._untested}"
         elif sum(other.ordered for other in self._variants.values()) < MOST_FORMS:
-            recipe = self._recipe(form, variables, shapes)
-            variant.order = self._compiler.order(self._tenant, recipe, only_cached=not hot)
-            variant.looked, variant.ordered = True, hot
+            request = self._request(form, variables, shapes)
+            variant.order = self._compiler.order(self._tenant, request, only_cached=not hot)
+            variant.cache_checked, variant.ordered = True, hot
 
-    def _recipe(self, form: Form, variables: Sequence[torch.Tensor], shapes: list[Shape]) -> Recipe:
-        return Recipe(
+    def _request(
+        self, form: InputForm, variables: Sequence[torch.Tensor], shapes: list[Shape]
+    ) -> CompileRequest:
+        return CompileRequest(
             graph=self._graph,
             device=self._device.target.type,
             precision=str(self._precision) if self._precision else None,
             threads=torch.get_num_threads(),
-            formats=formats_of(variables),
+            formats=strides_of(variables),
             form=form,
             example=self._typical(shapes),
         )
@@ -217,7 +219,7 @@ class Tiers:
         }
         return [spec.shape for spec in fuller.values()] if signature.accepts(fuller) else shapes
 
-    def _receive(self, variant: _Variant, order: Order) -> None:
+    def _receive(self, variant: _Variant, order: PendingCompile) -> None:
         variant.order = None
         if order.artefact is not None:
             variant.artefact, variant.ordered = order.artefact, True
@@ -225,19 +227,19 @@ class Tiers:
         elif order.failure is not None:
             self._notice = f"the graph runs eagerly, since its compile failed: {order.failure}"
 
-    def _settle(self, variant: _Variant, trial: Trial) -> None:
+    def _apply_verdict(self, variant: _Variant, trial: Trial) -> None:
         if trial.won:
             self._compiler.counters["tier_swaps"] += 1
             variant.trial = None
             if self._recordings is not None:
                 self._recordings.clear()
-        elif trial.objection:
+        elif trial.rejection:
             self._compiler.counters["tier_rejections"] += 1
             variant.trial = variant.artefact = None
-            self._notice = f"the graph's compiled build was not kept: {trial.objection}"
+            self._notice = f"the graph's compiled build was not kept: {trial.rejection}"
 
 
-def _obstacle(graph: Graph) -> str | None:
+def _why_not_compiled(graph: Graph) -> str | None:
     if graphs.is_random(graph):
         return "compiled code would draw other random numbers from the same seed"
     checks = _CHECKING_VALUES.intersection(operators.family(n.op) for n in graph.body.walk())

@@ -25,7 +25,7 @@ class Trial:
 
     def __init__(self, device: Device, challenger: Runner, *, must_gain: bool) -> None:
         self.won = False
-        self.objection: str | None = None
+        self.rejection: str | None = None
         self._device, self._challenger, self._must_gain = device, challenger, must_gain
         self._gains: list[float] = []
 
@@ -41,7 +41,7 @@ class Trial:
         except Exception as error:
             self._device.check(error)
             if not self._device.is_out_of_memory(error):
-                self.objection = f"it failed where eager did not: {first_line(error)}"
+                self.rejection = f"it failed where eager did not: {first_line(error)}"
             return expected
         # Any two ways agree on a batch that is all NaN.
         if same and not any(floats.finite(output).any() for output in expected):
@@ -52,13 +52,13 @@ class Trial:
 
     def _decide(self, same: bool) -> None:
         if not same:
-            self.objection = "its answers differ from eager's"
+            self.rejection = "its answers differ from eager's"
         elif not self._must_gain:
             self.won = True
         elif len(self._gains) > TIMED_ROUNDS:
             gain = statistics.median(self._gains[1:])
             self.won = gain >= LEAST_GAIN
-            self.objection = None if self.won else f"it ran at {gain:.2f} times eager's speed"
+            self.rejection = None if self.won else f"it ran at {gain:.2f} times eager's speed"
 
 
 def timed(

@@ -9,7 +9,7 @@ from graphmill_models import arrays
 from graphmill_models.api.protocol import Work
 from graphmill_models.errors import InvalidInput
 from graphmill_models.tensors import Shape, Tensor, TensorSpec, byte_size
-from graphmill_worker.data.upstream import DamagedBlob, Source
+from graphmill_worker.data.upstream import DamagedBlob, Upstream
 
 Value = Tensor | torch.Tensor
 """An input that is at hand: inline bytes, or a tensor on the host or the device."""
@@ -30,17 +30,17 @@ def input_bytes(job: Job) -> int:
     return sum(value.nbytes for value in job.inputs.values())
 
 
-def read_tensor(source: Source, tenant: str, tensor: Tensor) -> torch.Tensor:
+def read_tensor(upstream: Upstream, tenant: str, tensor: Tensor) -> torch.Tensor:
     if tensor.blob is None:
         return as_torch(tensor)
-    data = source.read(tenant, tensor.blob)
+    data = upstream.read(tenant, tensor.blob)
     if len(data) != tensor.nbytes:
         raise DamagedBlob(tensor.blob)
     return from_bytes(data, tensor.dtype, tensor.shape)
 
 
-def write_tensor(source: Source, tenant: str, host: torch.Tensor) -> Tensor:
-    blob = source.write(tenant, to_bytes(host))
+def write_tensor(upstream: Upstream, tenant: str, host: torch.Tensor) -> Tensor:
+    blob = upstream.write(tenant, to_bytes(host))
     return Tensor(dtype_name(host.dtype), tuple(host.shape), blob=blob)
 
 

@@ -22,7 +22,7 @@ class DamagedBlob(Error):
         self.digest = digest
 
 
-class Source(Protocol):
+class Upstream(Protocol):
     """Every call is thread-safe, and waits out a scheduler that cannot be reached."""
 
     def report(self, task_id: int, report: Report) -> bool:

@@ -16,7 +16,7 @@ DUMP_BYTES = 4 * GIB
 Parts = Mapping[str, torch.Tensor]
 
 
-class Site(NamedTuple):
+class NodeSite(NamedTuple):
     """Where in a graph something ran."""
 
     node: str
@@ -30,7 +30,7 @@ class Dumper:
         self._device, self._dump = device, dump
         self._bytes = 0
 
-    def wants(self, site: Site, side: str) -> bool:
+    def wants(self, site: NodeSite, side: str) -> bool:
         """`side` is `input` or `output`. A glob that matches a layer takes in those inside it."""
         if self._dump.mode not in (side, "all"):
             return False
@@ -40,7 +40,7 @@ class Dumper:
         paths = [".".join(steps[:count]) for count in range(1, len(steps) + 1)]
         return any(fnmatchcase(path, glob) for glob in self._dump.layers for path in paths)
 
-    def keep(self, site: Site, parts: Parts) -> None:
+    def keep(self, site: NodeSite, parts: Parts) -> None:
         """Copies now, because a later node may change a tensor in place."""
         self._bytes += sum(tensor.nbytes for tensor in parts.values())
         if self._bytes > DUMP_BYTES:

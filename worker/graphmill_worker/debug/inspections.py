@@ -11,7 +11,7 @@ from torch import fx
 from graphmill_models.errors import JobFailed
 from graphmill_models.graph import operators
 from graphmill_models.jobs import Dump, NodeTime
-from graphmill_worker.debug.dumps import Dumper, Parts, Site
+from graphmill_worker.debug.dumps import Dumper, NodeSite, Parts
 from graphmill_worker.debug.overflows import find_fault, is_finite
 from graphmill_worker.debug.profiles import Profiler
 from graphmill_worker.devices.events import EventManager
@@ -45,7 +45,7 @@ class Inspection:
     def run(self, module: fx.GraphModule, *arguments: torch.Tensor) -> Outputs:
         return tuple(_Interpreter(module, self).run(*arguments))
 
-    def observe(self, site: Site, compute: Callable[[], Any], arguments: Any) -> Any:
+    def observe(self, site: NodeSite, compute: Callable[[], Any], arguments: Any) -> Any:
         """Runs one node. `arguments` are what `compute` passes to its operator, in any nesting."""
         leaves = tree_leaves(arguments)
         if self._dumper and self._dumper.wants(site, "input"):
@@ -74,7 +74,7 @@ class _Interpreter(fx.Interpreter):
             return super().run_node(node)
         target: Any = node.target
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        site = Site(node.meta["name"], node.meta["layer"], _operator_name(target))
+        site = NodeSite(node.meta["name"], node.meta["layer"], _operator_name(target))
         return self._inspection.observe(site, partial(target, *args, **kwargs), (args, kwargs))
 
 
@@ -97,7 +97,7 @@ def _outputs(result: Any) -> Parts:
     return {f"output_{at}": leaf for at, leaf in leaves if isinstance(leaf, torch.Tensor)}
 
 
-def _check(dumper: Dumper, site: Site, leaves: list[Any], outputs: Parts) -> None:
+def _check(dumper: Dumper, site: NodeSite, leaves: list[Any], outputs: Parts) -> None:
     faults = (find_fault(site.operator, leaves, output) for output in outputs.values())
     if (fault := next(filter(None, faults), None)) is None:
         return

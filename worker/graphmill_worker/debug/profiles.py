@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graphmill_models.jobs import NodeTime
-from graphmill_worker.debug.dumps import Site
+from graphmill_worker.debug.dumps import NodeSite
 from graphmill_worker.devices.events import EventManager, Laps
 
 
 class Profiler:
     def __init__(self, events: EventManager) -> None:
-        self._laps = Laps[Site](events, events.spare())
+        self._laps = Laps[NodeSite](events, events.spare())
 
     @contextmanager
-    def timing(self, site: Site) -> Iterator[None]:
+    def timing(self, site: NodeSite) -> Iterator[None]:
         # What comes between nodes, such as a dump's copies, is not the model's time.
         self._laps.lap(None)
         yield

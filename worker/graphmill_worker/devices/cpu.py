@@ -12,7 +12,7 @@ import torch
 
 from graphmill_models.limits import GIB, MIB
 from graphmill_worker.data.tensors import row_major
-from graphmill_worker.devices.interface import Device, Event, Stream
+from graphmill_worker.devices.interface import Device, Stream, TimingEvent
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -42,7 +42,7 @@ class CpuDevice(Device):
     def features(self) -> str:
         return host_features()
 
-    def new_event(self) -> Event:
+    def new_event(self) -> TimingEvent:
         return _ClockEvent()
 
     def new_stream(self) -> Stream:

@@ -19,11 +19,11 @@ from graphmill_worker.devices.cpu import host_features
 from graphmill_worker.devices.interface import (
     Device,
     DevicePoisoned,
-    Event,
     Outputs,
     Recording,
     Runner,
     Stream,
+    TimingEvent,
 )
 from graphmill_worker.torch_internals import free_cublas_workspaces, stop_allocating_to_pool
 
@@ -55,7 +55,7 @@ class CudaDevice(Device):
     def features(self) -> str:
         return f"{self.arch} cuda {torch.version.cuda} {host_features()}"
 
-    def new_event(self) -> Event:
+    def new_event(self) -> TimingEvent:
         return _CudaEvent()
 
     def new_stream(self) -> Stream:

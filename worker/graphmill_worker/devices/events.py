@@ -4,7 +4,7 @@ from typing import Generic, Literal, TypeVar
 
 from graphmill_models.errors import Error
 from graphmill_models.jobs import Timings
-from graphmill_worker.devices.interface import Device, Event, Stream
+from graphmill_worker.devices.interface import Device, Stream, TimingEvent
 
 POOL_SIZE = 512
 
@@ -24,7 +24,7 @@ class EventManager:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._events: list[Event] = []
+        self._events: list[TimingEvent] = []
         self._recorded: set[int] = set()
 
     def __len__(self) -> int:
@@ -38,7 +38,7 @@ class EventManager:
             raise EventError(f"the pool needs at least one event; got {count}")
         self._events = [self._device.new_event() for _ in range(count)]
 
-    def event(self, index: int) -> Event:
+    def event(self, index: int) -> TimingEvent:
         if not self._events:
             raise EventError("the event manager has no events; call init first")
         if not 0 <= index < len(self._events):

@@ -25,7 +25,7 @@ class DevicePoisoned(Error):
     """Nothing more can run in this process, which must exit and be replaced."""
 
 
-class Event(Protocol):
+class TimingEvent(Protocol):
     def record(self, stream: Stream) -> None: ...
 
     def seconds_until(self, stop: Any) -> float:
@@ -40,7 +40,7 @@ class Recording(Protocol):
     def __call__(self, inputs: Sequence[torch.Tensor]) -> Outputs: ...
 
 
-class Recorder(Protocol):
+class RunRecorder(Protocol):
     def __call__(
         self, runner: Runner, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
     ) -> Recording: ...
@@ -51,7 +51,7 @@ class Device(ABC):
     arch: str
     memory_bytes: int
     default_budget: int
-    recorder: Recorder | None = None
+    recorder: RunRecorder | None = None
     """Set on a device that can record runs."""
 
     @property
@@ -60,7 +60,7 @@ class Device(ABC):
         """Native code that was compiled for one device runs on another with equal features."""
 
     @abstractmethod
-    def new_event(self) -> Event: ...
+    def new_event(self) -> TimingEvent: ...
 
     @abstractmethod
     def new_stream(self) -> Stream: ...

@@ -45,7 +45,7 @@ class OpRunner:
             result = attempt(compute, [job], self._runtime.device)
             if isinstance(result, Outcome):
                 return ended(result, inspection)
-            if result.out_of_memory and memory.relieve(self._session, None):
+            if result.out_of_memory and memory.evict_after_oom(self._session, None):
                 continue
             if not result.out_of_memory or halvings == _MOST_HALVINGS:
                 return ended(failed(job, result, memory, self._session), inspection)

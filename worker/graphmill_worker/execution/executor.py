@@ -16,12 +16,12 @@ from graphmill_models.ids import job_id
 from graphmill_worker.builds.build import Build
 from graphmill_worker.builds.compiler import Compiler
 from graphmill_worker.data.tensors import Job
-from graphmill_worker.data.upstream import Source
+from graphmill_worker.data.upstream import Upstream
 from graphmill_worker.devices.events import EventManager
 from graphmill_worker.devices.interface import Device, DevicePoisoned
 from graphmill_worker.execution.calls import OpRunner
 from graphmill_worker.execution.loading import Built, Loader
-from graphmill_worker.execution.outcomes import Stopped, combined, split_cancelled
+from graphmill_worker.execution.outcomes import TaskStopped, combined, split_cancelled
 from graphmill_worker.execution.reads import ReadRunner
 from graphmill_worker.execution.runtime import Runtime
 from graphmill_worker.execution.transfers import Fetched, Fetcher, Stored, store
@@ -30,7 +30,7 @@ from graphmill_worker.execution.writes import WriteRunner
 from graphmill_worker.ops import plugins
 from graphmill_worker.ops.manager import SingleOps
 from graphmill_worker.state import checkpoints
-from graphmill_worker.state.checkpoints import Snapshot
+from graphmill_worker.state.checkpoints import HostCheckpoint
 from graphmill_worker.state.memory import Memory
 from graphmill_worker.state.sessions import Session
 
@@ -43,14 +43,14 @@ _PREFETCH_SHARE = 1 / 32
 class Executor:
     """Thread-safe."""
 
-    def __init__(self, device: Device, source: Source, budget: int) -> None:
+    def __init__(self, device: Device, upstream: Upstream, budget: int) -> None:
         counters, events = Counter[str](), EventManager(device)
         events.init()
-        self._source = source
-        self._ops, self._compiler = SingleOps(device), Compiler(device, source)
-        self._memory = Memory(budget, device, source, counters, self._ops.release)
+        self._upstream = upstream
+        self._ops, self._compiler = SingleOps(device), Compiler(device, upstream)
+        self._memory = Memory(budget, device, upstream, counters, self._ops.release)
         self._runtime = Runtime(device, events, self._memory, counters)
-        self._loader = Loader(self._runtime, source, self._compiler)
+        self._loader = Loader(self._runtime, upstream, self._compiler)
         self._lock = threading.Lock()
         self._unsettled: dict[int, Session] = {}
         """By task: the sessions that hold writes which the scheduler has yet to accept."""
@@ -69,7 +69,7 @@ class Executor:
                 session = self._memory.use(task)
                 built = self._build(task, session, fetched.jobs)
                 computed = self._compute(task, session, built.build, fetched.jobs, watch)
-            stored = store(self._source, task, combined([fetched.report, built.report, computed]))
+            stored = store(self._upstream, task, combined([fetched.report, built.report, computed]))
             committed = self._report(task, stored)
         finally:
             self._settle(task, committed)
@@ -83,7 +83,7 @@ class Executor:
         # A single op places its own inputs, which may have to go in tiles.
         prefetch = 0 if task.kind == "op" else int(self._memory.budget * _PREFETCH_SHARE)
         find_kept = partial(self._memory.find_kept, task.session)
-        fetcher = Fetcher(self._source, self._runtime.device, task.tenant, prefetch, find_kept)
+        fetcher = Fetcher(self._upstream, self._runtime.device, task.tenant, prefetch, find_kept)
         return fetcher.fetch(task.jobs)
 
     def _build(self, task: Task, session: Session, jobs: list[Job]) -> Built:
@@ -92,7 +92,7 @@ class Executor:
             return Built(None, Report())
         try:
             return self._loader.prepare(task, session, task.revision, jobs)
-        except (Stopped, DevicePoisoned) as stop:
+        except (TaskStopped, DevicePoisoned) as stop:
             return Built(None, self._stopped(stop))
 
     def _compute(
@@ -103,7 +103,7 @@ class Executor:
         try:
             for part in self._run(task, session, build, jobs, watch):
                 parts.append(part)
-        except (Stopped, DevicePoisoned) as stop:
+        except (TaskStopped, DevicePoisoned) as stop:
             return combined([*parts, self._stopped(stop)])
         return combined([*parts, Report(notice=build.take_notice())] if build else parts)
 
@@ -124,7 +124,7 @@ class Executor:
 
     def _report(self, task: Task, stored: Stored) -> bool:
         """Says whether the scheduler has taken all that the task did."""
-        if not self._source.report(task.id, stored.report):
+        if not self._upstream.report(task.id, stored.report):
             return False
         for outcome in stored.report.outcomes:
             if outcome.error:
@@ -154,15 +154,15 @@ class Executor:
         """Copies the unsaved writes to the host, and uploads them while the device goes on."""
         with self._holding_device(task.session):
             snapshot, report = self._snapshot(task, self._memory.use(task))
-        save = snapshot.commit(self._source) if snapshot else None
-        self._source.report(task.id, report)
+        save = snapshot.commit(self._upstream) if snapshot else None
+        self._upstream.report(task.id, report)
         self._raise_if_lost()
         if snapshot and save:
             with self._lock:
                 self._runtime.counters["checkpoints"] += 1
                 snapshot.session.saved(save.variables, save.trainers, save.saved_write_id)
 
-    def _snapshot(self, task: Task, session: Session) -> tuple[Snapshot | None, Report]:
+    def _snapshot(self, task: Task, session: Session) -> tuple[HostCheckpoint | None, Report]:
         if self._lost:
             return None, Report()
         # Ids rise, so a session that has gone on past the task has a higher one, and will do.
@@ -170,7 +170,7 @@ class Executor:
         try:
             report = self._loader.reload(task, session) if behind else Report()
             return checkpoints.snapshot(session, self._runtime.device), report
-        except (Stopped, DevicePoisoned) as stop:
+        except (TaskStopped, DevicePoisoned) as stop:
             return None, self._stopped(stop)
 
     @contextmanager
@@ -184,7 +184,7 @@ class Executor:
                     return
             resident.settled.wait()
 
-    def _stopped(self, stop: Stopped | DevicePoisoned) -> Report:
+    def _stopped(self, stop: TaskStopped | DevicePoisoned) -> Report:
         """What a task that cannot go on has to report. Remembers if the device is lost."""
         if isinstance(stop, DevicePoisoned):
             self._lost = stop
@@ -244,5 +244,5 @@ def _confirm_build(
             yield Report([Outcome(job.work.id, "failed", error=error.failure())])
         else:
             ordered = [specs[port.name] for port in build.signature.inputs]
-            build.tiers.anticipate(session.arguments(build), ordered)
+            build.tiers.precompile(session.arguments(build), ordered)
             yield Report([Outcome(job.work.id, "succeeded")])

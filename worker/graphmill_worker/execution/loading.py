@@ -13,9 +13,15 @@ from graphmill_models.tensors import Digest
 from graphmill_worker.builds.build import Build
 from graphmill_worker.builds.compiler import Compiler
 from graphmill_worker.data.tensors import Job
-from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Source
+from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Upstream
 from graphmill_worker.devices.interface import DevicePoisoned
-from graphmill_worker.execution.outcomes import Stopped, cause_of, combined, describe, device_loss
+from graphmill_worker.execution.outcomes import (
+    TaskStopped,
+    cause_of,
+    combined,
+    describe,
+    device_loss,
+)
 from graphmill_worker.execution.runtime import Runtime
 from graphmill_worker.execution.steps import step
 from graphmill_worker.execution.transfers import Fetcher
@@ -34,10 +40,10 @@ class Built(NamedTuple):
 
 
 class Loader:
-    """Its methods need the compute lock. They raise `Stopped` if a log cannot be replayed."""
+    """Its methods need the compute lock. They raise `TaskStopped` if a log cannot be replayed."""
 
-    def __init__(self, runtime: Runtime, source: Source, compiler: Compiler) -> None:
-        self._runtime, self._source, self._compiler = runtime, source, compiler
+    def __init__(self, runtime: Runtime, upstream: Upstream, compiler: Compiler) -> None:
+        self._runtime, self._upstream, self._compiler = runtime, upstream, compiler
         self._device, self._memory = runtime.device, runtime.memory
 
     def prepare(self, task: Task, session: Session, revision: int, jobs: list[Job]) -> Built:
@@ -48,7 +54,7 @@ class Loader:
             build, seconds = self.ready(session, revision)
             if build.written and task.kind == "run" and not task.writes:
                 raise JobFailed(f"graph {build.revision.name!r} writes, but was sent as a reader")
-        except (*_NOT_THE_JOBS_FAULT, Stopped, DevicePoisoned):
+        except (*_NOT_THE_JOBS_FAULT, TaskStopped, DevicePoisoned):
             raise
         except Exception as error:
             self._device.check(error)
@@ -63,16 +69,16 @@ class Loader:
     def reload(self, task: Task, session: Session, since: Sequence[LoggedWrite] = ()) -> Report:
         """Loads the checkpoint, and replays the log and then `since`, the task's own writes."""
         started = time.perf_counter()
-        state = self._source.state(task, log=True)
+        state = self._upstream.state(task, log=True)
         # A checkpoint may be of any committed write, and more may have come since its lease.
         if state.last_write_id != task.last_write_id and task.kind != "checkpoint":
             reason = (
                 f"expected the values after write {job_id(task.last_write_id)}; "
                 f"got those after {job_id(state.last_write_id)}"
             )
-            raise Stopped(Report(replay_error=reason))
+            raise TaskStopped(Report(replay_error=reason))
         session.drop_state()
-        session.learn(state)
+        session.apply_state(state)
         try:
             drift = self._replay(session, state, since)
         except BaseException:
@@ -100,12 +106,12 @@ class Loader:
             return self.reload(task, session)
         new_formats = session.format_changes < task.format_changes
         if new_formats or session.manifest_version != task.manifest_version:
-            session.learn(self._source.state(task, log=False))
+            session.apply_state(self._upstream.state(task, log=False))
         return Report()
 
     def _build(self, session: Session, revision_id: int) -> Build:
-        revision = self._source.revision(revision_id)
-        data = self._source.read(session.tenant, revision.graph)
+        revision = self._upstream.revision(revision_id)
+        data = self._upstream.read(session.tenant, revision.graph)
         graph = validation.parse(bytes(data), plugins.operators())
         build = Build(
             session.tenant, revision, graph, session.resident, self._device, self._compiler
@@ -128,7 +134,7 @@ class Loader:
             except (RuntimeError, MemoryError) as error:
                 if not self._device.is_out_of_memory(error):
                     raise
-            if not self._memory.relieve(session, build.revision.id):
+            if not self._memory.evict_after_oom(session, build.revision.id):
                 raise OverBudget(
                     f"out of memory: graph {build.revision.name!r} needs {size_text(size)}, and "
                     f"{self._memory.sizes(session)}"
@@ -162,7 +168,7 @@ class Loader:
                 cause = cause_of(error)
                 reason = f"job {job_id(write.work.id)} could not be replayed: {describe(cause)}"
                 report = Report(drift=drift, replay_error=reason, damaged=_damaged(cause))
-                raise Stopped(report, device_loss(self._device, cause)) from None
+                raise TaskStopped(report, device_loss(self._device, cause)) from None
             drift = drift or warning
         session.last_write_id = since[-1].work.id if since else state.last_write_id
         return drift
@@ -174,13 +180,13 @@ class Loader:
             if not build.written:
                 # It counted as a writer only because it had not been built.
                 return None
-            job = Fetcher(self._source, self._device, session.tenant).job(write.work)
+            job = Fetcher(self._upstream, self._device, session.tenant).job(write.work)
             try:
                 outcome = step(self._runtime, session, build, job)
                 break
             except (RuntimeError, MemoryError) as error:
                 out_of_memory = self._device.is_out_of_memory(error)
-                if not (out_of_memory and self._memory.relieve(session, write.revision)):
+                if not (out_of_memory and self._memory.evict_after_oom(session, write.revision)):
                     raise
         self._runtime.counters["replayed_writes"] += 1
         if outcome.fingerprint == write.fingerprint:

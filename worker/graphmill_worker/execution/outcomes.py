@@ -21,7 +21,7 @@ _MESSAGE_LENGTH = 2000
 Result = TypeVar("Result")
 
 
-class Stopped(Exception):
+class TaskStopped(Exception):
     """A task cannot go on, because its session cannot be replayed or the device is `lost`."""
 
     def __init__(self, report: Report, lost: DevicePoisoned | None = None) -> None:
@@ -81,7 +81,7 @@ def _fault(error: Exception, jobs: Sequence[Job], device: Device, build: Build |
     cause = cause_of(error)
     reason = describe(cause, build)
     if lost := device_loss(device, cause):
-        raise Stopped(Report(blame([job.work for job in jobs], JobFailed(reason))), lost)
+        raise TaskStopped(Report(blame([job.work for job in jobs], JobFailed(reason))), lost)
     out_of_memory = isinstance(cause, OverBudget) or device.is_out_of_memory(cause)
     return Fault(reason, out_of_memory, isinstance(error, PartialWrite))
 

@@ -30,13 +30,13 @@ from graphmill_worker.state.sessions import Session
 class ReadRunner:
     def __init__(self, runtime: Runtime, session: Session, build: Build, watch: Watch) -> None:
         self._runtime, self._session, self._build, self._watch = runtime, session, build, watch
-        self._device, self._memory, self._batching = runtime.device, runtime.memory, build.batching
+        self._device, self._memory, self._planner = runtime.device, runtime.memory, build.planner
         self._too_large = float("inf")
         """The inputs' bytes of the smallest batch that ran out of memory."""
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Report]:
         """Gives each batch's outcomes as soon as it has run."""
-        for planned in self._batching.plan(jobs):
+        for planned in self._planner.plan(jobs):
             wanted, cancelled = split_cancelled(planned, self._watch)
             if cancelled:
                 yield Report(cancelled)
@@ -46,7 +46,7 @@ class ReadRunner:
                 yield from self._run_together(wanted)
 
     def _run_together(self, jobs: list[Job]) -> Iterator[Report]:
-        batch = self._batching.batch(jobs)
+        batch = self._planner.batch(jobs)
         if batch is None or batch.nbytes >= self._too_large:
             yield from self._run_in_halves(jobs)
             return
@@ -70,18 +70,18 @@ class ReadRunner:
     def _find_guilty(self, batch: Batch, fault: Fault) -> Iterator[Report]:
         """If no job fails by itself, then joining or padding them is what failed."""
         self._runtime.counters["batch_retries"] += 1
-        notice, all_succeeded = self._batching.notice, True
+        notice, all_succeeded = self._planner.notice, True
         for report in self._run_in_halves(batch.jobs):
             all_succeeded &= all(outcome.status == "succeeded" for outcome in report.outcomes)
             yield report
-        if all_succeeded and self._batching.notice == notice:
+        if all_succeeded and self._planner.notice == notice:
             reason = f"jobs that succeed apart fail together, with {fault.reason}"
-            self._batching.stop(batch, reason)
+            self._planner.stop(batch, reason)
 
     def _run_alone(self, job: Job) -> Report:
         """Out of memory, it evicts, then runs in ever smaller parts, and only then fails."""
-        rows = self._batching.divisible_rows(job)
-        part_rows = min(rows, self._batching.limit)
+        rows = self._planner.divisible_rows(job)
+        part_rows = min(rows, self._planner.limit)
         while True:
             inspection = inspection_of(job.work, self._runtime)
             compute = partial(
@@ -93,14 +93,14 @@ class ReadRunner:
             part_bytes = input_bytes(job) * (part_rows or 1) // (rows or 1)
             if result.out_of_memory and self._evict_for(part_bytes):
                 continue
-            if not result.out_of_memory or part_rows < 2 or not self._batching.limit:
+            if not result.out_of_memory or part_rows < 2 or not self._planner.limit:
                 return ended(failed(job, result, self._memory, self._session), inspection)
             part_rows = (part_rows + 1) // 2
 
     def _evict_for(self, nbytes: int) -> bool:
         # Nobody is evicted for inputs that could never fit.
         could_fit = nbytes <= self._memory.budget
-        return could_fit and self._memory.relieve(self._session, self._build.revision.id)
+        return could_fit and self._memory.evict_after_oom(self._session, self._build.revision.id)
 
     def _compute_batch(self, batch: Batch) -> Report:
         """Has no outcomes if the guard rejects the outputs. The jobs must then be planned anew."""
@@ -146,7 +146,7 @@ class ReadRunner:
         return Outcome(work.id, "succeeded", share, timings=timings)
 
     def _parts(self, job: Job, part_rows: int) -> list[Job]:
-        if not self._batching.limit or not (parts := self._batching.split(job, part_rows)):
+        if not self._planner.limit or not (parts := self._planner.split(job, part_rows)):
             return [job]
         return parts if self._build.guard.may_split(job, self._rerun) else [job]
 
@@ -183,7 +183,7 @@ class ReadRunner:
             return batch.divided(named)
         shares, start = [], 0
         for job, count in zip(batch.jobs, batch.counts, strict=True):
-            shapes = zip(named.items(), self._batching.output_shapes(job), strict=True)
+            shapes = zip(named.items(), self._planner.output_shapes(job), strict=True)
             shares.append({name: inline(part(t, start, shape)) for (name, t), shape in shapes})
             start += count
         return shares

@@ -12,7 +12,7 @@ from graphmill_models.api.protocol import Outcome, Report, Task, Work
 from graphmill_models.errors import Error, Failure, Unavailable
 from graphmill_models.tensors import Output, Tensor, Tensors
 from graphmill_worker.data.tensors import Job, Value, read_tensor
-from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Source
+from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Upstream
 from graphmill_worker.devices.interface import Device
 
 _INLINE_BYTES_PER_REPORT = limits.REQUEST_BYTES // 2
@@ -35,13 +35,13 @@ class Fetcher:
 
     def __init__(
         self,
-        source: Source,
+        upstream: Upstream,
         device: Device,
         tenant: str,
         prefetch: int = 0,
         find_kept: Callable[[Output], torch.Tensor | None] = lambda _: None,
     ) -> None:
-        self._source, self._device, self._tenant = source, device, tenant
+        self._upstream, self._device, self._tenant = upstream, device, tenant
         self._prefetch, self._find_kept = prefetch, find_kept
         self._read: dict[Tensor, torch.Tensor] = {}
 
@@ -67,7 +67,7 @@ class Fetcher:
         if tensor.blob is None:
             return tensor
         if tensor not in self._read:
-            self._read[tensor] = self._prefetched(read_tensor(self._source, self._tenant, tensor))
+            self._read[tensor] = self._prefetched(read_tensor(self._upstream, self._tenant, tensor))
         return self._read[tensor]
 
     def _prefetched(self, host: torch.Tensor) -> torch.Tensor:
@@ -82,7 +82,7 @@ class Fetcher:
             return host
 
 
-def store(source: Source, task: Task, report: Report) -> Stored:
+def store(upstream: Upstream, task: Task, report: Report) -> Stored:
     """Turns the large outputs into blobs. A job whose outputs the scheduler refuses fails."""
     if report.replay_error:
         # The values that the jobs saw or wrote are gone, so all of them must run again.
@@ -91,9 +91,9 @@ def store(source: Source, task: Task, report: Report) -> Stored:
     stored, room, complete = [], _INLINE_BYTES_PER_REPORT, True
     for outcome in outcomes:
         try:
-            room = _upload(source, task.tenant, outcome.outputs, room)
+            room = _upload(upstream, task.tenant, outcome.outputs, room)
             if outcome.dump:
-                room = _upload(source, task.tenant, outcome.dump, room)
+                room = _upload(upstream, task.tenant, outcome.dump, room)
             stored.append(outcome)
         except (LeaseLost, Unavailable):
             raise
@@ -107,13 +107,13 @@ def store(source: Source, task: Task, report: Report) -> Stored:
     return Stored(replace(report, outcomes=stored), complete)
 
 
-def _upload(source: Source, tenant: str, tensors: Tensors, room: int) -> int:
+def _upload(upstream: Upstream, tenant: str, tensors: Tensors, room: int) -> int:
     """Replaces what may not stay inline with a blob, and returns the room that is left."""
     for name, tensor in tensors.items():
         data = tensor.data or b""
         if len(data) <= limits.INLINE_BYTES and len(data) <= room:
             room -= len(data)
         else:
-            blob = source.write(tenant, memoryview(data))
+            blob = upstream.write(tenant, memoryview(data))
             tensors[name] = Tensor(tensor.dtype, tensor.shape, blob=blob)
     return room

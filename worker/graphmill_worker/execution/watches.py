@@ -13,7 +13,7 @@ ABANDON_SECONDS = 5.0
 """How long a batch that nobody wants may run on. A restart costs about as much."""
 
 
-class _Batch(NamedTuple):
+class _RunningJobs(NamedTuple):
     jobs: Sequence[Work]
     started: float
 
@@ -31,7 +31,7 @@ class Watch:
         self._jobs = {job.id for job in task.jobs}
         self._cancelled_at: dict[int, float] = {}
         self._spent: dict[int, float] = {}
-        self._batch: _Batch | None = None
+        self._batch: _RunningJobs | None = None
 
     def cancel(self, jobs: Collection[int]) -> None:
         for job in self._jobs.intersection(jobs):
@@ -45,7 +45,7 @@ class Watch:
         # The parts of a job that was split share its one time limit.
         alone = len(jobs) == 1
         started = time.monotonic() - (self._spent.get(jobs[0].id, 0.0) if alone else 0.0)
-        self._batch = _Batch(jobs, started)
+        self._batch = _RunningJobs(jobs, started)
         try:
             yield
         finally:
@@ -73,7 +73,7 @@ class Watch:
 
 
 def blame(jobs: Sequence[Work], error: JobFailed) -> list[Outcome]:
-    """A job that was alone is guilty. Of several, each is tried again alone."""
+    """A job that ran alone fails. Several become suspects, and each runs again alone."""
     if len(jobs) == 1:
         return [Outcome(jobs[0].id, "failed", error=error.failure())]
     return [Outcome(job.id, "suspect") for job in jobs]

@@ -55,7 +55,7 @@ class WriteRunner:
                 replays += 1
                 yield from self._roll_back()
             may_retry = result.out_of_memory and replays < _MOST_REPLAYS
-            if not (may_retry and memory.relieve(self._session, self._revision)):
+            if not (may_retry and memory.evict_after_oom(self._session, self._revision)):
                 yield ended(failed(job, result, memory, self._session), inspection)
                 return
 

@@ -19,7 +19,7 @@ from graphmill_models.graph import nodes, operators
 from graphmill_models.graph.graphs import Graph
 from graphmill_models.graph.nodes import Argument, Block, Node
 from graphmill_worker.graphs import value_checks
-from graphmill_worker.graphs.mutations import find_effects
+from graphmill_worker.graphs.mutations import find_mutations
 from graphmill_worker.graphs.schemas import bind, resolve_arithmetic, resolve_operator
 from graphmill_worker.torch_internals import forget_generated_source, schema_of
 
@@ -42,13 +42,13 @@ def build_module(
     With a `precision`, pass float32 variables and inputs in that dtype. Outputs keep the
     signature's dtypes. Each of the graph's nodes has its `name` and `layer` in `meta`.
     """
-    effects = find_effects(graph)
+    mutations = find_mutations(graph)
     builder = _Builder(graph.body, device, precision)
     write_backs = []
-    if effects.needs_exported_strides:
+    if mutations.needs_exported_strides:
         for value, variable in zip(graph.body.inputs, graph.variables, strict=False):
             if len(variable.shape) == 4:
-                resident, written = builder.values[value], variable.name in effects.written
+                resident, written = builder.values[value], variable.name in mutations.written
                 copy = builder.make_contiguous(value, always_copy=written)
                 write_backs += [(resident, copy)] if written else []
         for value in graph.body.inputs[len(graph.variables) :]:
@@ -76,7 +76,7 @@ def release_module(module: fx.GraphModule) -> None:
 
 def written_variables(graph: Graph) -> set[str]:
     """The variables that a run may change: in place, through a view, or as running statistics."""
-    return find_effects(graph).written
+    return find_mutations(graph).written
 
 
 class _Builder:

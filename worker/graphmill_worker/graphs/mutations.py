@@ -42,23 +42,23 @@ _READ_STRIDES = _aten("""
 
 
 @dataclass
-class Effects:
+class Mutations:
     written: set[str] = field(default_factory=set)
     """The variables that a run may change."""
     needs_exported_strides: bool = False
     """Whether the answer could change with the memory layout of a tensor."""
 
 
-def find_effects(graph: Graph) -> Effects:
-    tracer = _Tracer()
+def find_mutations(graph: Graph) -> Mutations:
+    tracer = _AliasTracer()
     variables = [frozenset[str | int]([variable.name]) for variable in graph.variables]
     tracer.follow(graph.body, variables + [tracer.fresh() for _ in graph.signature.inputs])
-    return tracer.effects
+    return tracer.mutations
 
 
-class _Tracer:
+class _AliasTracer:
     def __init__(self) -> None:
-        self.effects = Effects()
+        self.mutations = Mutations()
         self._count = 0
         self._maybe_copied: set[str | int] = set()
 
@@ -92,7 +92,7 @@ class _Tracer:
             return _shared(values, *node.kwargs.values())
         result = _shared(values, *(node.kwargs.get(parameter.name) for parameter in aliased))
         if family in _READ_STRIDES or node.op == "aten.view.dtype":
-            self.effects.needs_exported_strides = True
+            self.mutations.needs_exported_strides = True
         if family in _VIEWS_IF_STRIDES_ALLOW:
             self._maybe_copied |= result
         return result
@@ -104,9 +104,9 @@ class _Tracer:
                 f"node {node.name!r} changes the shape of variable {min(variables)!r} with "
                 f"{node.op}. A variable keeps its shape: use the form without the underscore"
             )
-        self.effects.written |= variables
+        self.mutations.written |= variables
         if not storages.isdisjoint(self._maybe_copied):
-            self.effects.needs_exported_strides = True
+            self.mutations.needs_exported_strides = True
 
 
 def _shared(values: dict[str, Storages], *arguments: Argument) -> Storages:

@@ -1,4 +1,4 @@
-"""Compiles the recipe in the folder that it is given, for as long as its input stays open."""
+"""Compiles the request in the folder that it is given, for as long as its input stays open."""
 
 import os
 import shutil
@@ -15,13 +15,13 @@ def main(folder: Path) -> None:
     # Importing torch takes seconds, during which the worker may die too.
     import msgspec
 
-    from graphmill_worker.builds.artefacts import Recipe
-    from graphmill_worker.builds.compiler import FAILURE_FILE, PACKAGE_FILE, RECIPE_FILE
+    from graphmill_worker.builds.artefacts import CompileRequest
+    from graphmill_worker.builds.compiler import FAILURE_FILE, PACKAGE_FILE, REQUEST_FILE
     from graphmill_worker.inductor.packages import compile_package
 
     try:
-        recipe = msgspec.json.decode((folder / RECIPE_FILE).read_bytes(), type=Recipe)
-        compile_package(recipe, folder / PACKAGE_FILE)
+        request = msgspec.json.decode((folder / REQUEST_FILE).read_bytes(), type=CompileRequest)
+        compile_package(request, folder / PACKAGE_FILE)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:_LONGEST_REASON]
         (folder / FAILURE_FILE).write_text(f"{type(error).__name__}: {reason}")

@@ -1,4 +1,4 @@
-"""From a recipe to an AOTInductor package that takes the variables as arguments."""
+"""From a request to an AOTInductor package that takes the variables as arguments."""
 
 from pathlib import Path
 from typing import Any, cast
@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from graphmill_worker import torch_internals
-from graphmill_worker.builds.artefacts import Recipe, add_conditions, size_name
+from graphmill_worker.builds.artefacts import CompileRequest, add_conditions, size_name
 from graphmill_worker.devices.cuda import use_exact_kernels
 from graphmill_worker.graphs.modules import build_module
 from graphmill_worker.inductor import adjustments
@@ -27,17 +27,17 @@ _OPTIONS = {
 }
 
 
-def compile_package(recipe: Recipe, package: Path) -> None:
+def compile_package(request: CompileRequest, package: Path) -> None:
     torch_internals.require_cpp_compiler()
     plugins.operators()
-    torch.set_num_threads(recipe.threads)
+    torch.set_num_threads(request.threads)
     use_exact_kernels()
     shapes = ShapeEnv()
     adjustments.keep_torch_kernels_for_indexing()
     adjustments.release_the_gil_while_running()
     adjustments.convolve_any_batch(shapes)
 
-    variables, inputs = _arguments(recipe, shapes)
+    variables, inputs = _arguments(request, shapes)
     symbols = {
         cast(torch.SymInt, size).node.expr: size_name(position, axis)
         for position, tensor in enumerate(inputs)
@@ -45,9 +45,9 @@ def compile_package(recipe: Recipe, package: Path) -> None:
         if isinstance(size, torch.SymInt)
     }
     with torch.no_grad():
-        module = _trace(recipe, variables, inputs)
+        module = _trace(request, variables, inputs)
         adjustments.check_traced(module)
-        if recipe.device == "cpu" and fuse_convolutions(module):
+        if request.device == "cpu" and fuse_convolutions(module):
             module = make_fx(module, tracing_mode="symbolic")(*variables, *inputs)
         files = torch_internals.compile_ahead_of_time(module, (*variables, *inputs), dict(_OPTIONS))
     adjustments.check_generated(files)
@@ -56,28 +56,30 @@ def compile_package(recipe: Recipe, package: Path) -> None:
     add_conditions(package, conditions_of(shapes, symbols))
 
 
-def _arguments(recipe: Recipe, shapes: ShapeEnv) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+def _arguments(
+    request: CompileRequest, shapes: ShapeEnv
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     mode = torch_internals.fake_tensor_mode(shapes)
     with mode:
         variables = [
-            torch.empty_strided(variable.shape, strides, dtype=_dtype(dtype), device=recipe.device)
+            torch.empty_strided(variable.shape, strides, dtype=_dtype(dtype), device=request.device)
             for variable, (dtype, strides) in zip(
-                recipe.graph.variables, recipe.formats, strict=True
+                request.graph.variables, request.formats, strict=True
             )
         ]
     inputs: list[torch.Tensor] = []
-    for (dtype, sizes), shape in zip(recipe.form, recipe.example, strict=True):
+    for (dtype, sizes), shape in zip(request.form, request.example, strict=True):
         kinds = [DimDynamic.DYNAMIC if size is None else DimDynamic.STATIC for size in sizes]
-        example = torch.empty(shape, dtype=_dtype(dtype), device=recipe.device)
+        example = torch.empty(shape, dtype=_dtype(dtype), device=request.device)
         inputs.append(mode.from_tensor(example, symbolic_context=StatelessSymbolicContext(kinds)))
     return variables, inputs
 
 
 def _trace(
-    recipe: Recipe, variables: list[torch.Tensor], inputs: list[torch.Tensor]
+    request: CompileRequest, variables: list[torch.Tensor], inputs: list[torch.Tensor]
 ) -> fx.GraphModule:
-    precision = _dtype(recipe.precision) if recipe.precision else None
-    eager = build_module(recipe.graph, torch.empty(0, device=recipe.device).device, precision)
+    precision = _dtype(request.precision) if request.precision else None
+    eager = build_module(request.graph, torch.empty(0, device=request.device).device, precision)
 
     def run(*arguments: torch.Tensor) -> Any:
         # Inputs stay as they came, so that eager can take over from a compiled run that fails.

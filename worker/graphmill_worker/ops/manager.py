@@ -15,7 +15,7 @@ from graphmill_models.jobs import Call
 from graphmill_models.limits import size_text
 from graphmill_models.tensors import ITEM_BYTES
 from graphmill_worker.data.tensors import dtype_name
-from graphmill_worker.debug.dumps import Site
+from graphmill_worker.debug.dumps import NodeSite
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.devices.events import Stopwatch
 from graphmill_worker.devices.interface import Device
@@ -64,7 +64,7 @@ class StaticOp:
     nbytes: int
 
 
-class Cache(Generic[Entry]):
+class OpCache(Generic[Entry]):
     """Drops the entry that was used least recently."""
 
     def __init__(self, name: str, counters: Counter[str]) -> None:
@@ -88,12 +88,12 @@ class Cache(Generic[Entry]):
         return entry
 
 
-class Resources:
+class StreamCaches:
     """One stream's caches."""
 
     def __init__(self, counters: Counter[str]) -> None:
-        self.static = Cache[StaticOp]("static", counters)
-        self.dynamic = Cache[DynamicOp]("dynamic", counters)
+        self.static = OpCache[StaticOp]("static", counters)
+        self.dynamic = OpCache[DynamicOp]("dynamic", counters)
 
     def prepare(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> StaticOp:
         def key(exact: bool) -> Hashable:
@@ -110,11 +110,11 @@ class SingleOps:
     def __init__(self, device: Device) -> None:
         self.counters: Counter[str] = Counter()
         self._device = device
-        self._resources: dict[Hashable, Resources] = {}
+        self._resources: dict[Hashable, StreamCaches] = {}
 
-    def resources(self, stream: Hashable = None) -> Resources:
+    def resources(self, stream: Hashable = None) -> StreamCaches:
         if stream not in self._resources:
-            self._resources[stream] = Resources(self.counters)
+            self._resources[stream] = StreamCaches(self.counters)
         return self._resources[stream]
 
     def release(self, stream: Hashable = None) -> None:
@@ -147,7 +147,7 @@ class SingleOps:
         if clock:
             clock.lap("copy_in")
         if inspection:
-            site = Site(op.overload.overloadpacket.__name__, "", str(op.overload))
+            site = NodeSite(op.overload.overloadpacket.__name__, "", str(op.overload))
             result = inspection.observe(site, compute, list(arguments.values()))
         else:
             result = compute()

@@ -1,7 +1,7 @@
 """What packages installed on a worker add to it: custom operators, and tiling functions.
 
 A package names a function in the entry-point group `graphmill.plugins`. It is called once in
-each process with the `Registry`.
+each process with the `PluginRegistry`.
 """
 
 import logging
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 GROUP = "graphmill.plugins"
 
 
-class Registry:
+class PluginRegistry:
     def __init__(self) -> None:
         self.operators: set[str] = set()
         self.tilers: dict[str, Tiler] = dict(TILERS)
@@ -40,8 +40,8 @@ class Registry:
 
 
 @cache
-def registry() -> Registry:
-    found = Registry()
+def registry() -> PluginRegistry:
+    found = PluginRegistry()
     for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
         try:
             entry.load()(found)

@@ -18,7 +18,7 @@ _TRIM_TO = 0.9
 log = logging.getLogger(__name__)
 
 
-class Cache:
+class BlobCache:
     """The processes of one box share a folder, and its limit. A failing disk costs only speed."""
 
     def __init__(self, folder: Path, limit: int) -> None:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Heartbeats:
-    """`beat` and `obey` each need a thread: an order may wait for the device, a beat never does."""
+    """Releasing may wait for the device, and a beat must never wait, so each has a thread."""
 
     def __init__(
         self,
@@ -38,10 +38,10 @@ class Heartbeats:
         self._worker, self._interval = worker_id, welcome.heartbeat_seconds
         self._executor, self._tasks = executor, tasks
         self._due = threading.Event()
-        self._told: list[Context] = []
-        self._chores: queue.SimpleQueue[ContextKey | int] = queue.SimpleQueue()
+        self._last_contexts: list[Context] = []
+        self._to_free: queue.SimpleQueue[ContextKey | int] = queue.SimpleQueue()
         self._pending: set[ContextKey | int] = set()
-        self._in_touch = True
+        self._reachable = True
         self.leaving = False
         self.drained = False
         """The scheduler has answered a heartbeat that asked to leave with `drained`."""
@@ -49,8 +49,8 @@ class Heartbeats:
     def nudge(self) -> None:
         self._due.set()
 
-    def tell_changes(self) -> None:
-        if self._executor.contexts() != self._told:
+    def beat_if_changed(self) -> None:
+        if self._executor.contexts() != self._last_contexts:
             self._due.set()
 
     def beat(self) -> None:
@@ -60,25 +60,25 @@ class Heartbeats:
             time.sleep(_SHORTEST_GAP)
             self._due.wait(_LEAVING_GAP if self.leaving else self._interval - _SHORTEST_GAP)
 
-    def obey(self) -> None:
+    def release_contexts(self) -> None:
         while True:
-            chore = self._chores.get()
+            target = self._to_free.get()
             try:
-                if isinstance(chore, ContextKey):
-                    self._executor.release(chore)
+                if isinstance(target, ContextKey):
+                    self._executor.release(target)
                 else:
-                    self._executor.evict(chore)
+                    self._executor.evict(target)
             except DevicePoisoned:
                 raise
             except Exception:
-                log.exception("could not free %s; the scheduler will ask again", chore)
-            self._pending.discard(chore)
-            self.tell_changes()
+                log.exception("could not free %s; the scheduler will ask again", target)
+            self._pending.discard(target)
+            self.beat_if_changed()
 
     def _beat_once(self) -> None:
-        self._told = self._executor.contexts()
+        self._last_contexts = self._executor.contexts()
         counters = dict(self._executor.counters())
-        heartbeat = Heartbeat(self._tasks.held(), self._told, counters, self.leaving)
+        heartbeat = Heartbeat(self._tasks.held(), self._last_contexts, counters, self.leaving)
         try:
             orders = self._transport.call(protocol.HEARTBEAT, heartbeat, worker=self._worker)
         except NotFound:
@@ -86,20 +86,20 @@ class Heartbeats:
         except Unauthorized as error:
             leave(Exit.REFUSED, f"the scheduler refused this worker: {error}")
         except Error as error:
-            if self._in_touch:
+            if self._reachable:
                 log.warning("%s; trying until it answers", error)
-            self._in_touch = False
+            self._reachable = False
             return
-        if not self._in_touch:
+        if not self._reachable:
             log.info("the scheduler answers again")
-        self._in_touch = True
+        self._reachable = True
         self._take(orders)
         self.drained = heartbeat.leaving and orders.state == "drained"
 
     def _take(self, orders: Orders) -> None:
         self._tasks.cancel(orders.cancel)
-        chores: list[ContextKey | int] = [*orders.release, *orders.evict]
-        for chore in chores:
-            if chore not in self._pending:
-                self._pending.add(chore)
-                self._chores.put(chore)
+        targets: list[ContextKey | int] = [*orders.release, *orders.evict]
+        for target in targets:
+            if target not in self._pending:
+                self._pending.add(target)
+                self._to_free.put(target)

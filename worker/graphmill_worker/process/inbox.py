@@ -31,7 +31,7 @@ get_transport_cls("redis")
 
 class Inbox:
     def __init__(self, scheduler_url: str, worker_id: str, welcome: Welcome) -> None:
-        """Raises `InvalidInput` for a broker out of reach for good, else `Unavailable`."""
+        """Raises `Unavailable` if the broker is down, and `InvalidInput` if it is unreachable."""
         scheduler_host = urlsplit(scheduler_url).hostname or ""
         url = _as_seen_from_here(welcome.broker, scheduler_host)
         _check_reach(url, welcome.prefix, scheduler_host)

@@ -1,6 +1,6 @@
 """One incarnation of a worker: one process on one device, started by the supervisor.
 
-It is crash-only. Whatever it cannot mend, it exits on, and the supervisor reports its end.
+It exits on any error that it cannot mend. The supervisor then reports that, and starts another.
 """
 
 import gc
@@ -41,7 +41,7 @@ class Process:
         self._leave_by = math.inf
         self._terminations = 0
 
-    def run(self, device: str, sharers: int, supervisor: int) -> NoReturn:
+    def run(self, device: str, workers_on_device: int, supervisor: int) -> NoReturn:
         # Collections during the imports find little, and are a seventh of the start.
         gc.disable()
         # A broken installation must end as `CANNOT_START`, which the supervisor does not retry.
@@ -50,14 +50,14 @@ class Process:
             from graphmill_worker.execution.executor import Executor
             from graphmill_worker.process.heartbeats import Heartbeats
             from graphmill_worker.process.inbox import Inbox
-            from graphmill_worker.process.link import Link
+            from graphmill_worker.process.link import SchedulerLink
             from graphmill_worker.process.tasks import Tasks
 
             opened = open_device(device.partition(":")[0])
             # Only now, since the device tunes malloc for the threads that start after it.
-            _vital("supervisor", lambda: self._follow(supervisor))
-            budget = self._settings.memory_bytes or opened.default_budget // sharers
-            link = Link(self._settings, self._id)
+            _start_essential_thread("supervisor", lambda: self._end_with_supervisor(supervisor))
+            budget = self._settings.memory_bytes or opened.default_budget // workers_on_device
+            link = SchedulerLink(self._settings, self._id)
             executor = Executor(opened, link, budget)
             registration = _registration(executor, device, opened.arch, budget)
         except Exception as error:
@@ -79,14 +79,14 @@ class Process:
 
         def run_task(task_id: int, payload: str | None) -> None:
             tasks.run(task_id, payload)
-            heartbeats.tell_changes()
+            heartbeats.beat_if_changed()
 
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(DRAIN_SIGNAL, self._on_signal)
-        _vital("heartbeats", heartbeats.beat)
-        _vital("orders", heartbeats.obey)
-        _vital("limits", lambda: _repeat(tasks.enforce_limits))
-        _vital("celery", lambda: inbox.consume(run_task, heartbeats.nudge))
+        _start_essential_thread("heartbeats", heartbeats.beat)
+        _start_essential_thread("orders", heartbeats.release_contexts)
+        _start_essential_thread("limits", lambda: _repeat(tasks.enforce_limits))
+        _start_essential_thread("celery", lambda: inbox.consume(run_task, heartbeats.nudge))
         log.info("ready on %s, with %s", device, limits.size_text(budget))
 
         while not heartbeats.drained:
@@ -114,7 +114,7 @@ class Process:
             except Error as error:
                 leave(Exit.REFUSED, f"the scheduler refused this worker: {error}")
 
-    def _follow(self, supervisor: int) -> NoReturn:
+    def _end_with_supervisor(self, supervisor: int) -> NoReturn:
         """Ends this process and its compilers as soon as the supervisor is gone."""
         while os.getppid() == supervisor:
             time.sleep(0.2)
@@ -130,7 +130,7 @@ class Process:
         self._leave_by = min(self._leave_by, time.monotonic() + self._settings.drain_seconds)
 
 
-def _vital(name: str, work: Callable[[], object]) -> None:
+def _start_essential_thread(name: str, work: Callable[[], object]) -> None:
     """Starts a thread that the process cannot do without."""
 
     def guarded() -> None:
@@ -163,8 +163,8 @@ def _registration(executor: "Executor", device: str, arch: str, budget: int) -> 
     )
 
 
-def main(worker_id: str, device: str, sharers: str, supervisor: str) -> NoReturn:
+def main(worker_id: str, device: str, workers_on_device: str, supervisor: str) -> NoReturn:
     settings = WorkerSettings.from_environment()
     logs.configure(settings.log_format, settings.log_level, [settings.token], worker=worker_id)
     scratch.claim()
-    Process(settings, worker_id).run(device, int(sharers), int(supervisor))
+    Process(settings, worker_id).run(device, int(workers_on_device), int(supervisor))

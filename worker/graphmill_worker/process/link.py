@@ -15,15 +15,15 @@ from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
 from graphmill_models.tensors import Digest
 from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, ReportRejected
-from graphmill_worker.process.cache import Cache
+from graphmill_worker.process.cache import BlobCache
 
 
-class Link:
-    """The executor's `Source`, over HTTP."""
+class SchedulerLink:
+    """The executor's `Upstream`, over HTTP."""
 
     def __init__(self, settings: WorkerSettings, worker_id: str) -> None:
         self._transport = Transport(settings.url, settings.token, patience=math.inf)
-        self._cache = Cache(settings.cache, settings.cache_bytes)
+        self._cache = BlobCache(settings.cache, settings.cache_bytes)
         self._worker = worker_id
         self._serving: dict[int, Task] = {}
 

@@ -16,18 +16,18 @@ from graphmill_worker.data.upstream import LeaseLost, ReportRejected
 from graphmill_worker.devices.interface import DevicePoisoned
 from graphmill_worker.execution.executor import Executor
 from graphmill_worker.execution.watches import Watch, blame
-from graphmill_worker.process.link import Link
+from graphmill_worker.process.link import SchedulerLink
 from graphmill_worker.supervision.exits import Exit, leave
 
 _REMEMBERED = 1024
-"""Reported tasks, by which a message that was repeated or late is known."""
+"""How many reported tasks are remembered, so that a repeated or late message is ignored."""
 
 _decoder = msgspec.msgpack.Decoder(Task)
 log = logging.getLogger(__name__)
 
 
 class Tasks:
-    def __init__(self, executor: Executor, link: Link) -> None:
+    def __init__(self, executor: Executor, link: SchedulerLink) -> None:
         self._executor, self._link = executor, link
         self._lock = threading.Lock()
         self._held: dict[int, Watch | None] = {}

@@ -27,7 +27,7 @@ class Resource:
 
 
 @dataclass
-class _Entry:
+class _Holdings:
     label: Label
     resources: list[Resource] = field(default_factory=list)
 
@@ -36,28 +36,30 @@ class _Entry:
         return sum(resource.nbytes() for resource in self.resources)
 
 
-class Registry:
+class ContextRegistry:
     """Thread-safe. Its lock is never held while a destructor runs."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._sessions: dict[int, dict[ContextKey, _Entry]] = {}
+        self._sessions: dict[int, dict[ContextKey, _Holdings]] = {}
 
     def add(self, key: ContextKey, label: Label, *resources: Resource) -> None:
         with self._lock:
             entries = self._sessions.setdefault(key.session, {})
-            entries.setdefault(key, _Entry(label)).resources.extend(resources)
+            entries.setdefault(key, _Holdings(label)).resources.extend(resources)
 
     def destroy(self, key: ContextKey) -> None:
         """Destroys a graph's or a stream's context, or a session's with all that is in it."""
         with self._lock:
             entries = self._sessions.get(key.session, {})
             whole = key == ContextKey(key.session)
-            doomed = {other: entries.pop(other) for other in list(entries) if whole or other == key}
+            leaving = {
+                other: entries.pop(other) for other in list(entries) if whole or other == key
+            }
             if not entries:
                 self._sessions.pop(key.session, None)
         # Newest first, since a build relies on the variables that were there before it.
-        for other, entry in reversed(doomed.items()):
+        for other, entry in reversed(leaving.items()):
             for resource in reversed(entry.resources):
                 try:
                     resource.close()

@@ -10,12 +10,12 @@ from graphmill_models.api.protocol import ContextKey, Task
 from graphmill_models.errors import JobFailed
 from graphmill_models.limits import INLINE_BYTES, MIB, size_text
 from graphmill_models.tensors import Output
-from graphmill_worker.data.upstream import Source
+from graphmill_worker.data.upstream import Upstream
 from graphmill_worker.devices.interface import Device
 from graphmill_worker.state import checkpoints
-from graphmill_worker.state.contexts import Registry
+from graphmill_worker.state.contexts import ContextRegistry
 from graphmill_worker.state.sessions import Session
-from graphmill_worker.state.weights import Weights
+from graphmill_worker.state.weights import SharedWeights
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +35,17 @@ class Memory:
         self,
         budget: int,
         device: Device,
-        source: Source,
+        upstream: Upstream,
         counters: Counter[str],
         on_stream_end: Callable[[ContextKey], None],
     ) -> None:
         self.budget = budget
-        self.registry = Registry()
+        self.registry = ContextRegistry()
         self.sessions: dict[int, Session] = {}
         """The least recently used comes first."""
-        self._device, self._source, self._counters = device, source, counters
+        self._device, self._upstream, self._counters = device, upstream, counters
         self._on_stream_end = on_stream_end
-        self._weights = Weights()
+        self._weights = SharedWeights()
         self._unreturned = 0
 
     @property
@@ -54,7 +54,7 @@ class Memory:
 
     def use(self, task: Task) -> Session:
         session = self.sessions.pop(task.session, None) or Session(
-            task, self._device, self._source, self._weights, self.registry, self._on_stream_end
+            task, self._device, self._upstream, self._weights, self.registry, self._on_stream_end
         )
         self.sessions[session.id] = session
         return session
@@ -86,16 +86,18 @@ class Memory:
         """
         while wanted() > self.room:
             if not (
-                self._drop_kept() or self._evict_oldest(session) or self._shed(session, revision)
+                self._drop_kept()
+                or self._evict_oldest(session)
+                or self._free_own(session, revision)
             ):
                 return False
         return True
 
-    def relieve(self, session: Session, revision: int | None) -> bool:
+    def evict_after_oom(self, session: Session, revision: int | None) -> bool:
         """After the device ran out: evicts half of the others, and says if anything was freed."""
         self._counters["out_of_memory"] += 1
         evicted = [self._evict_oldest(session) for _ in range(len(self.sessions) // 2)]
-        if freed := any(evicted) or self._drop_kept() or self._shed(session, revision):
+        if freed := any(evicted) or self._drop_kept() or self._free_own(session, revision):
             self._device.return_memory()
         return freed
 
@@ -107,7 +109,7 @@ class Memory:
         )
 
     def evict(self, session: Session) -> None:
-        # The verdict is set by a thread that needs no lock, so this wait cannot deadlock.
+        # We hold the compute lock, but settling does not need it, so this cannot deadlock.
         session.settled.wait()
         self._save(session)
         self._counters["evictions"] += 1
@@ -143,13 +145,13 @@ class Memory:
             self.evict(min(others, key=lambda session: not session.settled.is_set()))
         return bool(others)
 
-    def _shed(self, session: Session, revision: int | None) -> bool:
-        """Frees one thing of the session's own that the build does not need."""
+    def _free_own(self, session: Session, revision: int | None) -> bool:
+        """Frees another of the session's builds, or else the writes that only those needed."""
         for other in session.builds.keys() - {revision}:
             session.destroy_build(other)
             return True
         # What other graphs have written can leave once it is saved.
-        if not session.settled.is_set() or not session.holds_orphans():
+        if not session.settled.is_set() or not session.holds_unused_writes():
             return False
         before = self.registry.nbytes(session.id)
         self._save(session)
@@ -159,7 +161,7 @@ class Memory:
         if not session.unsaved:
             return
         try:
-            save = checkpoints.snapshot(session, self._device, copy=False).commit(self._source)
+            save = checkpoints.snapshot(session, self._device, copy=False).commit(self._upstream)
         except Exception as error:
             self._device.check(error)
             log.warning("Session %s was not saved, and will be replayed: %s", session.name, error)

@@ -11,26 +11,28 @@ from graphmill_models.api.protocol import ContextKey, Format, State, Task
 from graphmill_models.tensors import Tensors
 from graphmill_worker.builds.build import Build
 from graphmill_worker.data.tensors import read_tensor
-from graphmill_worker.data.upstream import Source
+from graphmill_worker.data.upstream import Upstream
 from graphmill_worker.devices.interface import Device, Stream
 from graphmill_worker.graphs.modules import release_module
 from graphmill_worker.state.chains import KeptOutputs
-from graphmill_worker.state.contexts import Label, Registry, Resource
+from graphmill_worker.state.contexts import ContextRegistry, Label, Resource
 from graphmill_worker.state.training import Trainer
-from graphmill_worker.state.variables import Variables
-from graphmill_worker.state.weights import Weights
+from graphmill_worker.state.variables import DeviceVariables
+from graphmill_worker.state.weights import SharedWeights
 
 
 class Trainers:
     """A session's optimisers. One outlives its graph until its state has been saved."""
 
-    def __init__(self, tenant: str, device: Device, source: Source, variables: Variables) -> None:
+    def __init__(
+        self, tenant: str, device: Device, upstream: Upstream, variables: DeviceVariables
+    ) -> None:
         self.stored: dict[str, Tensors] = {}
         self.unsaved: dict[str, int] = {}
         """The last step of each trainer that has stepped since it was saved."""
         self.live: dict[str, Trainer] = {}
         self.nbytes = 0
-        self._tenant, self._device, self._source = tenant, device, source
+        self._tenant, self._device, self._upstream = tenant, device, upstream
         self._variables = variables
 
     def find(self, build: Build) -> Trainer | None:
@@ -48,7 +50,7 @@ class Trainers:
             state = self.live[name].state()
         else:
             stored = self.stored.get(name, {})
-            state = {k: read_tensor(self._source, self._tenant, v) for k, v in stored.items()}
+            state = {k: read_tensor(self._upstream, self._tenant, v) for k, v in stored.items()}
         trainer.restore(state, self._device)
         self._hold(self.live | {name: trainer})
 
@@ -74,21 +76,21 @@ class Session:
         self,
         task: Task,
         device: Device,
-        source: Source,
-        weights: Weights,
-        registry: Registry,
+        upstream: Upstream,
+        weights: SharedWeights,
+        registry: ContextRegistry,
         on_stream_end: Callable[[ContextKey], None],
     ) -> None:
         self.id, self.name, self.tenant = task.session, task.session_name, task.tenant
         self.last_write_id: int | None = None
-        """The last write that the values here reflect, or None if they are not to be used."""
+        """The last write that the values here include. None means that they must be reloaded."""
         self.manifest_version = self.format_changes = -1
         self.resident: dict[str, Format] = {}
         self.settled = threading.Event()
         """Clear while the values hold writes that the scheduler may yet refuse."""
         self.settled.set()
-        self.variables = Variables(task.tenant, device, source, weights)
-        self.trainers = Trainers(task.tenant, device, source, self.variables)
+        self.variables = DeviceVariables(task.tenant, device, upstream, weights)
+        self.trainers = Trainers(task.tenant, device, upstream, self.variables)
         self.kept = KeptOutputs()
         self.builds: dict[int, Build] = {}
         self._streams: dict[str, Stream] = {}
@@ -107,14 +109,14 @@ class Session:
             self.variables.unsaved or self.trainers.unsaved
         )
 
-    def holds_orphans(self) -> bool:
+    def holds_unused_writes(self) -> bool:
         """Whether some written variable or optimiser is here only because it is unsaved."""
         written, trainers = self._in_use()
         return not (
             self.variables.masters.keys() <= written and self.trainers.live.keys() <= trainers
         )
 
-    def learn(self, state: State) -> None:
+    def apply_state(self, state: State) -> None:
         """Takes a new manifest and new formats. Live values stay, and stale builds go."""
         self.manifest_version, self.format_changes = state.manifest_version, state.format_changes
         self.resident = state.changed_formats

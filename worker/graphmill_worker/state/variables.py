@@ -1,7 +1,7 @@
 """A session's variables on the device, in the formats that its builds need.
 
-A variable that nothing here writes is shared through `Weights`. One that is written has a master
-of its own, which is exact and contiguous, and its other formats are copies that follow the master.
+A variable that nothing here writes comes from `SharedWeights`. One that is written has a master
+copy of its own, which is exact and contiguous. Its other formats are refreshed from the master.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -10,25 +10,32 @@ from functools import partial
 import torch
 
 from graphmill_models.tensors import Tensor, Tensors, byte_size
-from graphmill_worker.builds.formats import Need, exact, formatted
+from graphmill_worker.builds.formats import VariableFormat, exact, formatted
 from graphmill_worker.data.tensors import read_tensor
-from graphmill_worker.data.upstream import Source
+from graphmill_worker.data.upstream import Upstream
 from graphmill_worker.devices.interface import Device
-from graphmill_worker.state.weights import Account, WeightKey, Weights
+from graphmill_worker.state.weights import Account, SharedWeights, WeightKey
 
 
-class Variables:
-    def __init__(self, tenant: str, device: Device, source: Source, weights: Weights) -> None:
+class DeviceVariables:
+    def __init__(
+        self, tenant: str, device: Device, upstream: Upstream, weights: SharedWeights
+    ) -> None:
         self.stored: Tensors = {}
         """The saved values, which are the live ones too unless a variable is `unsaved`."""
         self.unsaved: dict[str, int] = {}
         """The last write to each variable that has changed since it was saved."""
         self.masters: dict[str, torch.Tensor] = {}
-        self._tenant, self._device, self._source, self._weights = tenant, device, source, weights
+        self._tenant, self._device, self._upstream, self._weights = (
+            tenant,
+            device,
+            upstream,
+            weights,
+        )
         self._account = Account()
-        self._shared: dict[Need, WeightKey] = {}
-        self._derived: dict[Need, torch.Tensor] = {}
-        self._derived_from: dict[Need, int | None] = {}
+        self._shared: dict[VariableFormat, WeightKey] = {}
+        self._derived: dict[VariableFormat, torch.Tensor] = {}
+        self._derived_from: dict[VariableFormat, int | None] = {}
         self._writes: dict[str, int] = {}
         self._bound: dict[int, list[torch.Tensor]] = {}
 
@@ -41,7 +48,7 @@ class Variables:
         return self._bound.get(revision)
 
     def bind(
-        self, revision: int, needs: Sequence[Need], written: Iterable[str]
+        self, revision: int, needs: Sequence[VariableFormat], written: Iterable[str]
     ) -> list[torch.Tensor]:
         """A build's arguments. Loads what is absent, and brings derived copies up to date."""
         for name in written:
@@ -50,14 +57,14 @@ class Variables:
         tensors = self._bound[revision] = [self._tensor(need) for need in needs]
         return tensors
 
-    def size(self, needs: Sequence[Need], written: Collection[str]) -> int:
+    def size(self, needs: Sequence[VariableFormat], written: Collection[str]) -> int:
         """What `bind` would take on an empty device."""
         distinct = {need if need.name in written else self._key(need): need for need in needs}
         return sum(map(self._size, distinct.values()))
 
-    def shortfall(self, needs: Sequence[Need], written: Collection[str]) -> int:
+    def shortfall(self, needs: Sequence[VariableFormat], written: Collection[str]) -> int:
         """What `bind` would add to the device now."""
-        absent: dict[Need | WeightKey, int] = {}
+        absent: dict[VariableFormat | WeightKey, int] = {}
         for need in needs:
             if need.name in self.masters:
                 if need not in self._derived and not self._is_exact(need):
@@ -92,7 +99,7 @@ class Variables:
         self._drop_masters(self.masters.keys() - stored.keys())
         self._bound.clear()
 
-    def prune(self, needs: Collection[Need], written: Collection[str]) -> None:
+    def prune(self, needs: Collection[VariableFormat], written: Collection[str]) -> None:
         """Frees what no build needs, except the values that exist nowhere else."""
         self._release([need for need in self._shared if need not in needs])
         self._drop_derived([need for need in self._derived if need not in needs])
@@ -106,7 +113,7 @@ class Variables:
         self.drop_writes()
         self._release(list(self._shared))
 
-    def _tensor(self, need: Need) -> torch.Tensor:
+    def _tensor(self, need: VariableFormat) -> torch.Tensor:
         if (master := self.masters.get(need.name)) is None:
             key = self._key(need)
             if need in self._shared and (held := self._weights.find(key)) is not None:
@@ -125,26 +132,26 @@ class Variables:
         self._derived_from[need] = self._writes.get(need.name)
         return self._derived[need]
 
-    def _load(self, need: Need) -> torch.Tensor:
-        """A tensor of its own. The exact value is not put on the device for a lower one's sake."""
+    def _load(self, need: VariableFormat) -> torch.Tensor:
+        """A new tensor. It is cast before it is moved, so only the wanted format takes room."""
         stored = self.stored[need.name]
         value = self._weights.find(WeightKey(self._tenant, stored, exact(stored.dtype)))
         if value is None:
-            value = read_tensor(self._source, self._tenant, stored)
+            value = read_tensor(self._upstream, self._tenant, stored)
         # Always copied: kernels may round otherwise on memory that torch has not aligned.
         return self._device.copy_in(formatted(value, need.format, copy=True))
 
     def _make_master(self, name: str) -> None:
-        self.masters[name] = self._load(Need(name, exact(self.stored[name].dtype)))
+        self.masters[name] = self._load(VariableFormat(name, exact(self.stored[name].dtype)))
         self._account.nbytes += self.masters[name].nbytes
         self.unshare([name])
 
-    def _release(self, needs: list[Need]) -> None:
+    def _release(self, needs: list[VariableFormat]) -> None:
         for need in needs:
             self._weights.release(self._shared.pop(need), self._account)
             self._bound.clear()
 
-    def _drop_derived(self, needs: list[Need]) -> None:
+    def _drop_derived(self, needs: list[VariableFormat]) -> None:
         for need in needs:
             self._account.nbytes -= self._derived.pop(need).nbytes
             del self._derived_from[need]
@@ -157,12 +164,12 @@ class Variables:
             self._writes.pop(name, None)
         self._bound.clear()
 
-    def _key(self, need: Need) -> WeightKey:
+    def _key(self, need: VariableFormat) -> WeightKey:
         return WeightKey(self._tenant, self.stored[need.name], need.format)
 
-    def _is_exact(self, need: Need) -> bool:
+    def _is_exact(self, need: VariableFormat) -> bool:
         return need.format == exact(self.stored[need.name].dtype)
 
-    def _size(self, need: Need) -> int:
+    def _size(self, need: VariableFormat) -> int:
         stored: Tensor = self.stored[need.name]
         return byte_size(need.format.dtype, stored.shape)

@@ -24,18 +24,18 @@ class Account:
 
 
 @dataclass
-class _Weight:
+class _SharedWeight:
     tensor: torch.Tensor
     holders: Counter[Account] = field(default_factory=Counter)
 
-    def charge(self, sign: int) -> None:
-        """The holder of longest standing pays, so the accounts add up to what is really held."""
+    def account_for(self, sign: int) -> None:
+        """Only the oldest holder is charged, so that a shared weight is counted once."""
         next(iter(self.holders)).nbytes += sign * self.tensor.nbytes
 
 
-class Weights:
+class SharedWeights:
     def __init__(self) -> None:
-        self._weights: dict[WeightKey, _Weight] = {}
+        self._weights: dict[WeightKey, _SharedWeight] = {}
 
     def find(self, key: WeightKey) -> torch.Tensor | None:
         weight = self._weights.get(key)
@@ -47,15 +47,15 @@ class Weights:
         if weight := self._weights.get(key):
             weight.holders[holder] += 1
         else:
-            weight = self._weights[key] = _Weight(load(), Counter([holder]))
-            weight.charge(+1)
+            weight = self._weights[key] = _SharedWeight(load(), Counter([holder]))
+            weight.account_for(+1)
         return weight.tensor
 
     def release(self, key: WeightKey, holder: Account) -> None:
         weight = self._weights[key]
-        weight.charge(-1)
+        weight.account_for(-1)
         weight.holders -= Counter([holder])
         if weight.holders:
-            weight.charge(+1)
+            weight.account_for(+1)
         else:
             del self._weights[key]

@@ -51,7 +51,9 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
-        threads = [threading.Thread(target=self._keep, args=[name]) for name in self._devices]
+        threads = [
+            threading.Thread(target=self._keep_running, args=[name]) for name in self._devices
+        ]
         for thread in threads:
             thread.start()
         while not self._requests and not self._failed:
@@ -68,12 +70,12 @@ class Supervisor:
     def _on_signal(self, number: int, _: object) -> None:
         self._requests += 2 if number == signal.SIGQUIT else 1
 
-    def _keep(self, device: str) -> None:
+    def _keep_running(self, device: str) -> None:
         pause, first = 0.0, True
         while not self._stopping.wait(pause):
-            born = time.monotonic()
+            started = time.monotonic()
             try:
-                status = self._incarnate(device)
+                status = self._run_process(device)
             except OSError as error:
                 log.error("cannot start a worker process: %s", error, extra={"device": device})
                 status = Exit.CANNOT_START
@@ -81,10 +83,10 @@ class Supervisor:
             if status == Exit.REFUSED or (status == Exit.CANNOT_START and first):
                 self._failed = True
                 return
-            healthy = time.monotonic() - born > _HEALTHY_SECONDS
+            healthy = time.monotonic() - started > _HEALTHY_SECONDS
             pause, first = 0.0 if healthy else min(max(2 * pause, 0.1), _LONGEST_PAUSE), False
 
-    def _incarnate(self, device: str) -> int:
+    def _run_process(self, device: str) -> int:
         worker_id = _new_id(device)
         arguments = [worker_id, device, str(self._devices.count(device)), str(os.getpid())]
         child = subprocess.Popen(
