@@ -18,7 +18,7 @@ import pytest
 import redis
 
 from graphmill.launcher.private import redis_program
-from graphmill_models.broker import Publisher
+from graphmill_models.broker.publisher import Publisher
 from graphmill_models.errors import Unavailable
 
 PATIENCE = 120

@@ -17,7 +17,7 @@ from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.protocol import Context, ContextKey, Heartbeat, Outcome, Report, Task
 from graphmill_models.api.routes import ReplyT, RequestT, Route
-from graphmill_models.broker import queue_name
+from graphmill_models.broker.addresses import queue_name
 from graphmill_models.errors import NotFound
 from graphmill_models.http import exchanges
 from graphmill_models.tensors import Tensor

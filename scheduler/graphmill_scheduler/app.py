@@ -8,16 +8,16 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
-from graphmill_models.broker import Publisher
+from graphmill_models.broker.publisher import Publisher
 from graphmill_models.errors import Conflict
 from graphmill_models.settings import SchedulerSettings
 from graphmill_scheduler.db.database import Database
-from graphmill_scheduler.http.access import Gate
-from graphmill_scheduler.http.api import Api
+from graphmill_scheduler.http.access import Authenticator
+from graphmill_scheduler.http.api import application
 from graphmill_scheduler.http.endpoints import ENDPOINTS
 from graphmill_scheduler.http.exchanges import Services
-from graphmill_scheduler.http.inference.statistics import Statistics
 from graphmill_scheduler.http.server import Server, listen
+from graphmill_scheduler.monitoring.inference import InferenceStatistics
 from graphmill_scheduler.monitoring.monitor import Monitor
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.notices import Notices
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 async def serve(settings: SchedulerSettings) -> None:
     """Until SIGTERM or SIGINT."""
     async with _services(settings) as services:
-        server = Server(settings, Api(services, ENDPOINTS))
+        server = Server(settings, application(services, ENDPOINTS))
 
         def stop() -> None:
             server.should_exit = True
@@ -43,7 +43,8 @@ async def serve(settings: SchedulerSettings) -> None:
 
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop)
-        with listen(settings.host, settings.port, loopback_only=services.gate.open) as listener:
+        tokenless = services.authenticator.open
+        with listen(settings.host, settings.port, loopback_only=tokenless) as listener:
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             scheme = "https" if settings.tls_cert else "http"
             log.info("serving %s://%s:%d", scheme, host, listener.getsockname()[1])
@@ -68,11 +69,14 @@ async def _services(settings: SchedulerSettings) -> AsyncIterator[Services]:
         stack.enter_context(closing(Notices(database, waiters.on_notice)))
         commits.listeners += [waiters.on_commit, blobs.on_commit]
         monitor = stack.enter_context(closing(Monitor(commits, settings.otel_endpoint)))
-        gate = Gate(commits, settings.token, await commits.read(tenants.any_token))
-        for chore in (Sweeper(commits, settings).run(), gate.watch()):
+        stored_tokens = await commits.read(tenants.any_token)
+        authenticator = Authenticator(commits, settings.token, stored_tokens)
+        for chore in (Sweeper(commits, settings).run(), authenticator.watch()):
             stack.callback(asyncio.create_task(chore).cancel)
-        statistics = Statistics(commits)
-        yield Services(settings, commits, waiters, blobs, tickets, gate, statistics, monitor)
+        statistics = InferenceStatistics(commits)
+        yield Services(
+            settings, commits, waiters, blobs, tickets, authenticator, statistics, monitor
+        )
 
 
 @contextmanager

@@ -16,10 +16,12 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from graphmill_models import broker, limits
+from graphmill_models import limits
 from graphmill_models.api.fleet import WorkerState
 from graphmill_models.api.health import Check, Part
 from graphmill_models.api.protocol import Registration
+from graphmill_models.broker.addresses import local_path
+from graphmill_models.broker.publisher import Publisher
 from graphmill_models.errors import Conflict, Error, InvalidInput
 from graphmill_models.logs import redact
 from graphmill_models.settings import SchedulerSettings, is_loopback
@@ -55,13 +57,13 @@ def check_broker(settings: SchedulerSettings) -> Check:
     """Blocks for about a second at most."""
     url, handed_out = settings.broker_url, settings.worker_broker_url
     try:
-        with closing(broker.Publisher(url, settings.broker_prefix)) as publisher:
+        with closing(Publisher(url, settings.broker_prefix)) as publisher:
             publisher.ping()
     except InvalidInput as error:
         return Check("broker", "fault", str(error), "Correct GRAPHMILL_BROKER.")
     except (Error, OSError) as error:
         return Check("broker", "fault", str(error), _MEND_REDIS)
-    private = broker.local_path(handed_out) or is_loopback(urlsplit(handed_out).hostname or "")
+    private = local_path(handed_out) or is_loopback(urlsplit(handed_out).hostname or "")
     if private and not is_loopback(settings.host):
         detail = f"workers on other boxes cannot reach {redact(handed_out)}"
         return Check(

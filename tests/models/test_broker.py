@@ -3,7 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from graphmill_models.broker import Publisher, celery_settings
+from graphmill_models.broker.consumers import celery_settings
+from graphmill_models.broker.publisher import Publisher
 from graphmill_models.errors import InvalidInput, Unavailable
 
 

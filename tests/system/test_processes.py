@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 import graphmill
-from graphmill_models.broker import Publisher
+from graphmill_models.broker.publisher import Publisher
 from tests.cluster import GRAPHMILL, Fleet, wait_until
 from tests.services import Service, alive, clean_environment, family
 from tests.system import slow

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from graphmill_models.api.protocol import NUDGE_TASK
-from graphmill_models.broker import queue_name
+from graphmill_models.broker.addresses import queue_name
 from graphmill_models.settings import DEFAULT_PREFIX
 from tests.cluster import Fleet, wait_until
 from tests.services import Redis

@@ -5,10 +5,10 @@ It finds the broker as the scheduler does, from `GRAPHMILL_BROKER` and `GRAPHMIL
 
 from celery import Celery
 
-from graphmill_models import broker
+from graphmill_models.broker.consumers import celery_settings
 from graphmill_models.settings import SchedulerSettings
 
 _settings = SchedulerSettings.from_environment()
 
 app = Celery("graphmill")
-app.conf.update(broker.celery_settings(_settings.broker_url, _settings.broker_prefix))
+app.conf.update(celery_settings(_settings.broker_url, _settings.broker_prefix))

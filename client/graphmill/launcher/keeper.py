@@ -25,7 +25,7 @@ from graphmill.launcher.cluster import READY, address
 from graphmill_models import logs
 from graphmill_models.api import fleet
 from graphmill_models.api.basics import Empty
-from graphmill_models.broker import Publisher
+from graphmill_models.broker.publisher import Publisher
 from graphmill_models.errors import Conflict, Error, Unavailable
 from graphmill_models.http.transport import Transport
 from graphmill_models.settings import SchedulerSettings, WorkerSettings

@@ -11,7 +11,7 @@ from typing import Any
 from kombu.transport import filesystem
 from kombu.utils import json
 
-from graphmill_models.broker import write_message
+from graphmill_models.broker.queues import write_message
 
 
 class Channel(filesystem.Channel):  # type: ignore[misc]
@@ -53,5 +53,5 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
             return []
 
 
-class Transport(filesystem.Transport):  # type: ignore[misc]
+class FolderTransport(filesystem.Transport):  # type: ignore[misc]
     Channel = Channel

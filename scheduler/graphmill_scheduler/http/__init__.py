@@ -1,1 +1,5 @@
-"""The scheduler's HTTP API. Handlers only parse, call and present."""
+"""The scheduler's HTTP API. Handlers only parse, call and present.
+
+A request comes in by `server`, is routed by `api`, has its token checked by `access`, and is given
+as an `Exchange` to its handler in `endpoints/`, `inference/` or `dashboard/`.
+"""

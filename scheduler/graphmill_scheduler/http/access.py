@@ -43,7 +43,7 @@ class Caller(NamedTuple):
 OWNER = Caller(DEFAULT_TENANT, "operator")
 
 
-class Gate:
+class Authenticator:
     def __init__(self, commits: Commits, token: str | None, stored_tokens: bool) -> None:
         self.open = not (token or stored_tokens)
         """Until there is a token, whoever reaches loopback is the owner. It never opens again."""

@@ -1,26 +1,45 @@
-"""The ASGI application: check the caller, find the endpoint, and give every error one shape."""
+"""The ASGI application: find the endpoint, check the caller, and give every error one shape."""
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from graphmill_models.errors import Error, InvalidInput, Overloaded, Unauthorized, Unavailable
-from graphmill_scheduler.http import messages
+from graphmill_models.errors import (
+    Error,
+    InvalidInput,
+    NotFound,
+    Overloaded,
+    Unauthorized,
+    Unavailable,
+)
 from graphmill_scheduler.http.access import check_local
-from graphmill_scheduler.http.exchanges import Exchange, Malformed, Services
-from graphmill_scheduler.http.routing import Endpoint, Router
+from graphmill_scheduler.http.bodies import messages
+from graphmill_scheduler.http.exchanges import Exchange, HttpError, Services
+from graphmill_scheduler.http.handlers import Endpoint
 
 log = logging.getLogger(__name__)
 
 
-class Api:
-    def __init__(self, services: Services, endpoints: Iterable[Endpoint]) -> None:
-        self._services = services
-        self._router = Router(endpoints)
+def application(services: Services, endpoints: Iterable[Endpoint]) -> ASGIApp:
+    """Paths are tried in the order of `endpoints`."""
+    by_path: defaultdict[str, dict[str, Endpoint]] = defaultdict(dict)
+    for endpoint in endpoints:
+        by_path[endpoint.path][endpoint.method] = endpoint
+    routes = [Route(path, _Resource(services, methods)) for path, methods in by_path.items()]
+    return Router(routes, redirect_slashes=False, default=_Resource(services, {}))
+
+
+class _Resource:
+    """The endpoints of one path, by method. An unknown path has none."""
+
+    def __init__(self, services: Services, endpoints: Mapping[str, Endpoint]) -> None:
+        self._services, self._endpoints = services, endpoints
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._services, scope, receive)
@@ -39,19 +58,27 @@ class Api:
         await response(scope, receive, send)
 
     async def _respond(self, exchange: Exchange) -> Response:
-        gate, header, scope = self._services.gate, exchange.header, exchange.scope
-        if gate.open:
+        authenticator, header = self._services.authenticator, exchange.header
+        if authenticator.open:
             check_local(header(b"host"), header(b"origin"))
-        endpoint, exchange.path = self._router.find(scope["method"], scope["path"])
+        endpoint = self._endpoint(exchange.scope["method"], exchange.scope["path"])
         if endpoint.roles is not None:
-            caller = await gate.identify(header(b"authorization"))
+            caller = await authenticator.identify(header(b"authorization"))
             caller.require(endpoint.roles)
             exchange.caller = caller.acting_in(header(b"graphmill-tenant"))
         return await endpoint.respond(exchange)
 
+    def _endpoint(self, method: str, path: str) -> Endpoint:
+        if endpoint := self._endpoints.get("GET" if method == "HEAD" else method):
+            return endpoint
+        if not self._endpoints:
+            raise NotFound(f"no route has the path {path[:200]!r}; /openapi.json lists them")
+        allowed = ", ".join(sorted(self._endpoints))
+        raise HttpError(405, f"{path!r} takes {allowed}; got {method}", {"Allow": allowed})
+
 
 def _refusal(exchange: Exchange, error: Error) -> Response:
-    status = error.status if isinstance(error, Malformed) else error.http_status
+    status = error.status if isinstance(error, HttpError) else error.http_status
     # The Open Inference Protocol's error has the one field.
     foreign = exchange.scope["path"].startswith("/v2")
     failure = {"error": str(error)} if foreign else error.failure()
@@ -66,6 +93,6 @@ def _headers(error: Error) -> Mapping[str, str] | None:
             return {"Retry-After": "1"}
         case Unauthorized():
             return {"WWW-Authenticate": "Bearer"}
-        case Malformed():
+        case HttpError():
             return error.headers
     return None

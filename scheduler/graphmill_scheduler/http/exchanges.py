@@ -1,18 +1,19 @@
 """One request, as a handler sees it."""
 
+import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import Request
 from starlette.types import Receive, Scope
 
 from graphmill_models import limits
-from graphmill_models.errors import Failure, InvalidInput, NotFound
+from graphmill_models.errors import Failure, InvalidInput, NotFound, Unavailable
 from graphmill_models.ids import check_name
 from graphmill_models.settings import SchedulerSettings
-from graphmill_scheduler.http.access import Caller, Gate
-from graphmill_scheduler.http.inference.statistics import Statistics
+from graphmill_scheduler.http.access import Authenticator, Caller
+from graphmill_scheduler.monitoring.inference import InferenceStatistics
 from graphmill_scheduler.monitoring.monitor import Monitor
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.waiters import Waiters
@@ -20,6 +21,7 @@ from graphmill_scheduler.storage.tickets import Tickets
 from graphmill_scheduler.storage.transfers import Blobs
 
 LABEL = r"[A-Za-z0-9_.:@+-]{1,200}"
+_READY_SECONDS = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +33,22 @@ class Services:
     waiters: Waiters
     blobs: Blobs
     tickets: Tickets
-    gate: Gate
-    statistics: Statistics
+    authenticator: Authenticator
+    statistics: InferenceStatistics
     monitor: Monitor
 
+    async def check_ready(self) -> None:
+        """The broker has no say, as jobs are accepted while it is down."""
+        if self.waiters.closed:
+            raise Unavailable("the scheduler is stopping")
+        try:
+            await asyncio.wait_for(self.commits.read(lambda tx: None), _READY_SECONDS)
+        except (Unavailable, TimeoutError):
+            # The reason may name hosts, and this caller has shown no token.
+            raise Unavailable("the database cannot be used") from None
 
-class Malformed(InvalidInput):
+
+class HttpError(InvalidInput):
     """Invalid input for which HTTP has a more exact status than 400."""
 
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
@@ -47,8 +59,8 @@ class Malformed(InvalidInput):
         return Failure(str(self), InvalidInput.__name__)
 
 
-def too_large(what: str, limit: int) -> Malformed:
-    return Malformed(413, f"{what} takes at most {limits.size_text(limit)}; got more")
+def too_large(what: str, limit: int) -> HttpError:
+    return HttpError(413, f"{what} takes at most {limits.size_text(limit)}; got more")
 
 
 class Exchange:
@@ -56,11 +68,11 @@ class Exchange:
 
     caller: Caller
     """Unset on a route that needs no token."""
-    path: dict[str, str]
 
     def __init__(self, services: Services, scope: Scope, receive: Receive) -> None:
         self.services, self.scope, self._receive = services, scope, receive
         self.read, self.write = services.commits.read, services.commits.write
+        self.path: dict[str, str] = scope.get("path_params", {})
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
 
     @property
@@ -108,9 +120,8 @@ class Exchange:
     async def body(self) -> bytes:
         if (declared := self.length or 0) > limits.REQUEST_BYTES:
             raise too_large("a request", limits.REQUEST_BYTES)
-        chunks, size, more = [], 0, True
-        while more:
-            chunk, more = await self._next_chunk()
+        chunks, size = [], 0
+        async for chunk in self.chunks():
             if (size := size + len(chunk)) > limits.REQUEST_BYTES:
                 raise too_large("a request", limits.REQUEST_BYTES)
             chunks.append(chunk)
@@ -119,18 +130,9 @@ class Exchange:
             raise InvalidInput("the scheduler speaks HTTP/1.1; send the request without Upgrade")
         return b"".join(chunks)
 
-    async def chunks(self) -> AsyncIterator[bytes]:
-        more = True
-        while more:
-            chunk, more = await self._next_chunk()
-            yield chunk
+    def chunks(self) -> AsyncIterator[bytes]:
+        return Request(self.scope, self._receive).stream()
 
     async def hung_up(self) -> None:
         """Returns when the caller has closed the connection. The body must have been read."""
         await self._receive()
-
-    async def _next_chunk(self) -> tuple[bytes, bool]:
-        message = await self._receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        return message["body"], message.get("more_body", False)

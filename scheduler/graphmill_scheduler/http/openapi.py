@@ -13,10 +13,10 @@ from graphmill_models.api.routes import MSGPACK, Route
 from graphmill_models.errors import Failure
 from graphmill_models.ids import Name
 from graphmill_models.tensors import ITEM_BYTES, Digest
-from graphmill_scheduler.http import lists
+from graphmill_scheduler.http.bodies import lists
+from graphmill_scheduler.http.bodies.messages import JSON
 from graphmill_scheduler.http.exchanges import LABEL, Exchange
-from graphmill_scheduler.http.messages import JSON
-from graphmill_scheduler.http.routing import Endpoint
+from graphmill_scheduler.http.handlers import Endpoint
 
 Schema = dict[str, Any]
 

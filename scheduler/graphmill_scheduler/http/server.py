@@ -76,7 +76,8 @@ class _Connection(HttpToolsProtocol):
     """Limits what a caller can hold with no token.
 
     The parser would buffer headers and trailers without end, and uvicorn would keep for ever a
-    connection that falls silent anywhere but right after a response.
+    connection that falls silent anywhere but right after a response. uvicorn's other parser, h11,
+    does limit headers, but takes 87 µs a request where this takes 18.
     """
 
     _head_bytes = 0

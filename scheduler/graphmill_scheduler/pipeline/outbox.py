@@ -9,7 +9,7 @@ import queue
 import threading
 from contextlib import suppress
 
-from graphmill_models.broker import Publisher
+from graphmill_models.broker.publisher import Publisher
 from graphmill_models.errors import Unavailable
 from graphmill_scheduler.db.effects import Effects
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from graphmill_models import tensors
 from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
-from graphmill_models.broker import queue_name
+from graphmill_models.broker.addresses import queue_name
 from graphmill_models.errors import NotFound
 from graphmill_models.graph import graphs
 from graphmill_models.graph.nodes import Block, Ref

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from graphmill_models import arrays
 from graphmill_models.errors import InvalidInput
 from graphmill_models.tensors import ITEM_BYTES, Tensor
-from graphmill_scheduler.http import json_tensors, lists
+from graphmill_scheduler.http.bodies import json_tensors, lists
 from tests.scheduler.http.scripted import session_of
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)

@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 import pytest
+from starlette.routing import compile_path
 
+from graphmill_scheduler.http.endpoints import ENDPOINTS
 from tests.scheduler.http.scripted import OWNER, EchoWorker, User, open_fleet
 
 CHECKS = (
@@ -64,3 +66,10 @@ def test_generated_requests_get_the_replies_that_the_document_promises(populated
     command += [f"--max-examples={os.environ.get('GRAPHMILL_TEST_EXAMPLES', 5)}", "--no-shrink"]
     run = subprocess.run(command, cwd=populated.folder, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_no_path_is_hidden_by_one_that_is_tried_before_it():
+    paths = list(dict.fromkeys(endpoint.path for endpoint in ENDPOINTS))
+    patterns = [compile_path(path)[0] for path in paths]
+    for position, path in enumerate(paths):
+        assert not any(pattern.match(path) for pattern in patterns[:position]), path

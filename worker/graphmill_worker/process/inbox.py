@@ -13,9 +13,11 @@ from celery.worker import WorkController
 from celery.worker.consumer import Consumer
 from kombu.transport import get_transport_cls, virtual
 
-from graphmill_models import broker
 from graphmill_models.api import protocol
 from graphmill_models.api.protocol import Welcome
+from graphmill_models.broker.addresses import local_path, queue_name
+from graphmill_models.broker.consumers import celery_settings
+from graphmill_models.broker.publisher import Publisher
 from graphmill_models.errors import InvalidInput, Unavailable
 from graphmill_models.logs import redact
 from graphmill_models.settings import is_loopback
@@ -37,7 +39,7 @@ class Inbox:
         _check_reach(url, welcome.prefix, scheduler_host)
         self._worker = worker_id
         self._app = Celery("graphmill", set_as_current=False, fixups=[])
-        self._app.conf.update(broker.celery_settings(url, welcome.prefix))
+        self._app.conf.update(celery_settings(url, welcome.prefix))
         self.cut_off_at: float | None = None
         """When the broker was first missed, for as long as it is."""
 
@@ -59,7 +61,7 @@ class Inbox:
         WorkController(
             self._app,
             hostname=f"graphmill@{self._worker}",
-            queues=[broker.queue_name(self._worker)],
+            queues=[queue_name(self._worker)],
             pool_cls="threads",
             concurrency=_THREADS,
             consumer_cls=self._consumer(),
@@ -92,7 +94,7 @@ class Inbox:
 
 def _as_seen_from_here(url: str, scheduler_host: str) -> str:
     """The host `0.0.0.0` stands for the scheduler's box, by whatever name this worker knows it."""
-    if broker.local_path(url) or (parts := urlsplit(url)).hostname != "0.0.0.0":
+    if local_path(url) or (parts := urlsplit(url)).hostname != "0.0.0.0":
         return url
     login, at, address = parts.netloc.rpartition("@")
     host = f"[{scheduler_host}]" if ":" in scheduler_host else scheduler_host
@@ -100,7 +102,7 @@ def _as_seen_from_here(url: str, scheduler_host: str) -> str:
 
 
 def _check_reach(url: str, prefix: str, scheduler_host: str) -> None:
-    path = broker.local_path(url)
+    path = local_path(url)
     elsewhere = InvalidInput(
         f"the scheduler's broker, {redact(url)}, can be reached only on the scheduler's own box. "
         "Install redis-server there and start it with `graphmill up --host 0.0.0.0`, or give the "
@@ -113,7 +115,7 @@ def _check_reach(url: str, prefix: str, scheduler_host: str) -> None:
     elif path and not path.parent.is_dir():
         raise elsewhere
     try:
-        with closing(broker.Publisher(url, prefix)) as publisher:
+        with closing(Publisher(url, prefix)) as publisher:
             publisher.ping()
     except Unavailable:
         if (path or is_loopback(urlsplit(url).hostname or "")) and not _is_this_box(scheduler_host):

@@ -9,7 +9,7 @@ from pathlib import Path
 from starlette.responses import Response
 
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoint
+from graphmill_scheduler.http.handlers import Endpoint
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {

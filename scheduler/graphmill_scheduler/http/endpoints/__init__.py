@@ -1,5 +1,8 @@
 """Every endpoint that the scheduler serves."""
 
+from graphmill_models.api.blobs import PATH as BLOB
+from graphmill_models.api.jobs import AWAIT, SUBMIT
+from graphmill_models.api.protocol import REPORT
 from graphmill_scheduler.http import dashboard
 from graphmill_scheduler.http.endpoints import (
     blobs,
@@ -14,6 +17,7 @@ from graphmill_scheduler.http.endpoints import (
     variables,
     workers,
 )
+from graphmill_scheduler.http.handlers import Endpoint
 from graphmill_scheduler.http.inference import models
 from graphmill_scheduler.http.openapi import published
 
@@ -21,4 +25,15 @@ _TOPICS = (runs, jobs, groups, sessions, variables, blobs, fleet, workers, probe
 _WATCHING = (health, monitoring, dashboard)
 _SERVED = [endpoint for topic in (*_TOPICS, *_WATCHING) for endpoint in topic.endpoints]
 
-ENDPOINTS = [*_SERVED, published(_SERVED)]
+_BUSIEST = {runs.RUN.path, SUBMIT.path, AWAIT.path, REPORT.path, BLOB, "/v2/models/{model}/infer"}
+
+
+def _rank(endpoint: Endpoint) -> tuple[bool, int]:
+    """The router tries paths in turn, at about 0.6 µs each, so those that every job takes go first.
+
+    Of the rest, `/v2/models/stats` must come before `/v2/models/{model}`.
+    """
+    return endpoint.path not in _BUSIEST, endpoint.path.count("{")
+
+
+ENDPOINTS = sorted([*_SERVED, published(_SERVED)], key=_rank)

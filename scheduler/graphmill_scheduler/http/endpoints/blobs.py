@@ -9,9 +9,9 @@ from graphmill_models.api.basics import Empty
 from graphmill_models.errors import InvalidInput
 from graphmill_models.ids import Name
 from graphmill_models.tensors import Digest
-from graphmill_scheduler.http import messages
-from graphmill_scheduler.http.exchanges import Exchange, Malformed, too_large
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.bodies import messages
+from graphmill_scheduler.http.exchanges import Exchange, HttpError, too_large
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.tenants import blobs
 
 endpoints = Endpoints("blobs")
@@ -62,7 +62,7 @@ async def offer_blobs(call: Exchange, request: api.Offer) -> api.Missing:
 async def upload_blob(call: Exchange) -> Response:
     tenant, digest, named = _blob(call)
     if call.header(b"transfer-encoding"):
-        raise Malformed(411, "a blob's upload needs a Content-Length")
+        raise HttpError(411, "a blob's upload needs a Content-Length")
     if (size := call.length or 0) > limits.TENSOR_BYTES:
         raise too_large("a blob", limits.TENSOR_BYTES)
     await call.services.blobs.upload(tenant, digest, size, call.chunks(), _is_metered(call, named))

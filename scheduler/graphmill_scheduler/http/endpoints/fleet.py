@@ -5,7 +5,7 @@ from graphmill_models.api.basics import Empty
 from graphmill_models.errors import Conflict
 from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.queries.workers import listing
 from graphmill_scheduler.tenants import tenants
 
@@ -52,19 +52,19 @@ async def list_tokens(call: Exchange, _: Empty) -> api.Tokens:
 
 @endpoints.serve(api.CREATE_TOKEN)
 async def create_token(call: Exchange, request: api.CreateToken) -> api.TokenInfo:
-    gate = call.services.gate
-    if gate.open and request.role != "operator":
+    authenticator = call.services.authenticator
+    if authenticator.open and request.role != "operator":
         raise Conflict(
             "once a token exists every caller needs one, so the first must have the role "
             f"operator; got {request.role}. Or start the scheduler with GRAPHMILL_TOKEN"
         )
     token = await call.write(tenants.create_token, request)
-    gate.open = False
+    authenticator.open = False
     return token
 
 
 @endpoints.serve(api.REVOKE_TOKEN)
 async def revoke_token(call: Exchange, _: Empty) -> Empty:
     await call.write(tenants.revoke_token, call.label("token"))
-    call.services.gate.forget()
+    call.services.authenticator.forget()
     return Empty()

@@ -4,7 +4,7 @@ from graphmill_models.api import jobs as api
 from graphmill_models.api.basics import Changed, Empty
 from graphmill_scheduler.http.endpoints.jobs import cancel_all
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.jobs import cancellations, groups
 
 endpoints = Endpoints("groups")

@@ -9,7 +9,7 @@ from graphmill_models.api.health import HEALTH, Check, Health
 from graphmill_models.errors import Unavailable
 from graphmill_scheduler import checkup
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.queries.workers import registrations
 
 endpoints = Endpoints("fleet")

@@ -8,7 +8,7 @@ from graphmill_models.api.basics import Changed, Empty
 from graphmill_models.errors import NotFound, Unavailable
 from graphmill_models.ids import job_number
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.jobs import cancellations, results, submissions
 from graphmill_scheduler.queries import jobs
 

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from graphmill_models.api import monitoring as api
 from graphmill_models.api.basics import Empty
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.monitoring.metrics import CONTENT_TYPE
 from graphmill_scheduler.queries import curves, surveys
 
@@ -22,7 +22,7 @@ async def metrics(call: Exchange) -> Response:
 
 @endpoints.serve(api.GET_IDENTITY)
 async def get_identity(call: Exchange, _: Empty) -> api.Identity:
-    return api.Identity(call.caller.role, call.tenant, tokens=not call.services.gate.open)
+    return api.Identity(call.caller.role, call.tenant, tokens=not call.services.authenticator.open)
 
 
 @endpoints.serve(api.GET_HISTORY)

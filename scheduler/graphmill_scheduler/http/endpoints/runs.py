@@ -14,7 +14,7 @@ from graphmill_models.options import JobOptions
 from graphmill_models.tensors import Output, Tensor, Tensors
 from graphmill_scheduler.http.endpoints.jobs import accepted
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.jobs import submissions
 from graphmill_scheduler.queries import jobs
 
@@ -24,7 +24,7 @@ INLINED_BYTES = 16 * limits.MIB
 """As text they take several times as much. Outputs past this stay blobs, to be downloaded."""
 
 
-class Run(Request):
+class RunJob(Request):
     inputs: dict[str, Tensor | Output] = field(default_factory=dict)
     options: JobOptions = JobOptions()
     key: Text | None = None
@@ -44,12 +44,12 @@ class Answer(Struct):
     error: Failure | None
 
 
-RUN = Route("POST", GRAPH + "/run", Run, Answer, "Submit one job, and wait for its outputs")
+RUN = Route("POST", GRAPH + "/run", RunJob, Answer, "Submit one job, and wait for its outputs")
 GET_ANSWER = Route("GET", JOB + "/result", ReadAnswer, Answer, "Get a job's outputs, or wait")
 
 
 @endpoints.serve(RUN)
-async def run(call: Exchange, request: Run) -> Answer:
+async def run(call: Exchange, request: RunJob) -> Answer:
     submit = Submit([Item(request.inputs, request.key)], request.options)
     [job] = await call.write(submissions.submit, call.tenant, call.session, call.graph, submit)
     ended = (await accepted(call, [job], request.wait)).results

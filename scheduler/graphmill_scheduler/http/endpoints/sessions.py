@@ -10,7 +10,7 @@ from graphmill_models.graph import validation
 from graphmill_models.jobs import Dump
 from graphmill_scheduler.commands import deletion, graphs
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.jobs import submissions
 from graphmill_scheduler.sessions import sessions
 

@@ -6,7 +6,7 @@ from graphmill_models.api.jobs import Accepted
 from graphmill_scheduler.commands import commands
 from graphmill_scheduler.http.endpoints.jobs import accepted
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.sessions import checkpoints, events, variables
 
 endpoints = Endpoints("variables")

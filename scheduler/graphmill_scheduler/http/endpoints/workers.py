@@ -8,7 +8,7 @@ from graphmill_models.api.basics import Empty
 from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_scheduler.fleet import reports, tasks, workers
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.http.routing import Endpoints
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.sessions import checkpoints, definitions
 from graphmill_scheduler.tenants import builds
 

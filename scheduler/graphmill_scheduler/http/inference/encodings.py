@@ -6,7 +6,7 @@ import zlib
 
 from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
-from graphmill_scheduler.http.exchanges import Malformed, too_large
+from graphmill_scheduler.http.exchanges import HttpError, too_large
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _FASTEST = 1
@@ -19,7 +19,7 @@ def decompressed(body: bytes, encoding: str) -> bytes:
     if encoding in ("", "identity"):
         return body
     if encoding not in _WINDOW_BITS:
-        raise Malformed(415, f"Content-Encoding is gzip or deflate; got {encoding!r}")
+        raise HttpError(415, f"Content-Encoding is gzip or deflate; got {encoding!r}")
     stream = zlib.decompressobj(_WINDOW_BITS[encoding])
     try:
         body = stream.decompress(body, limits.REQUEST_BYTES + 1)

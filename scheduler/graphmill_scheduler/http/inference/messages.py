@@ -12,8 +12,8 @@ from graphmill_models.errors import InvalidInput
 from graphmill_models.ids import Text
 from graphmill_models.options import JobOptions
 from graphmill_models.tensors import ITEM_BYTES, Shape, Tensor, Tensors, byte_size
-from graphmill_scheduler.http import lists
-from graphmill_scheduler.http.messages import unreadable
+from graphmill_scheduler.http.bodies import lists
+from graphmill_scheduler.http.bodies.messages import unreadable
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"

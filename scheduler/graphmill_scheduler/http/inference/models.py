@@ -18,15 +18,14 @@ from graphmill_models.ids import check_name, job_number
 from graphmill_models.tensors import Output, Tensor, Tensors
 from graphmill_scheduler.commands import graphs
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.http.conversions import convert
-from graphmill_scheduler.http.endpoints.probes import check_ready
+from graphmill_scheduler.http.bodies.conversions import convert
+from graphmill_scheduler.http.bodies.messages import respond
 from graphmill_scheduler.http.exchanges import Exchange
+from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.http.inference import encodings, messages
 from graphmill_scheduler.http.inference.messages import DATATYPES, VERSION, Inference
-from graphmill_scheduler.http.inference.statistics import Model
-from graphmill_scheduler.http.messages import respond
-from graphmill_scheduler.http.routing import Endpoints
 from graphmill_scheduler.jobs import cancellations, submissions
+from graphmill_scheduler.monitoring.inference import Model
 from graphmill_scheduler.sessions import sessions
 
 endpoints = Endpoints("inference")
@@ -60,7 +59,7 @@ async def server_live(call: Exchange) -> Response:
 
 @endpoints.raw("GET", "/v2/health/ready", None)
 async def server_ready(call: Exchange) -> Response:
-    await check_ready(call)
+    await call.services.check_ready()
     return respond(call, {"ready": True})
 
 

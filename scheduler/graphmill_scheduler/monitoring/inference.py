@@ -25,7 +25,7 @@ _UNREAD_JOBS = 256
 
 
 @dataclass
-class _Tally:
+class _ModelCounts:
     counts: Counter[str] = field(default_factory=Counter)
     nanoseconds: Counter[str] = field(default_factory=Counter)
     rows: int = 0
@@ -39,10 +39,10 @@ class _Tally:
         self.nanoseconds[duration] += round(seconds * 1e9)
 
 
-class Statistics:
+class InferenceStatistics:
     def __init__(self, commits: Commits) -> None:
         self._commits = commits
-        self._tallies: defaultdict[Model, _Tally] = defaultdict(_Tally)
+        self._tallies: defaultdict[Model, _ModelCounts] = defaultdict(_ModelCounts)
 
     def failed(self, model: Model, seconds: float) -> None:
         tally = self._tallies[model]
@@ -60,7 +60,7 @@ class Statistics:
                 await self._catch_up(model[0], tally)
 
     async def report(self, model: Model) -> dict[str, object]:
-        tally = self._tallies.get(model) or _Tally()
+        tally = self._tallies.get(model) or _ModelCounts()
         await self._catch_up(model[0], tally)
         return {
             "last_inference": int(tally.last * 1000),
@@ -73,7 +73,7 @@ class Statistics:
             "batch_stats": [],
         }
 
-    async def _catch_up(self, tenant: str, tally: _Tally) -> None:
+    async def _catch_up(self, tenant: str, tally: _ModelCounts) -> None:
         unread, tally.unread = tally.unread, []
         for job in await self._commits.read(_describe, tenant, unread) if unread else ():
             tally.executions += 1 / (job.batch_size or 1)

@@ -12,8 +12,8 @@ from graphmill_models.api.variables import Assign
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.signatures import Signature
 from graphmill_models.tensors import Digest, Output, Shape, Tensor, digest
-from graphmill_scheduler.http import lists
-from graphmill_scheduler.http.conversions import convert
+from graphmill_scheduler.http.bodies import lists
+from graphmill_scheduler.http.bodies.conversions import convert
 
 _Place = tuple[type, dict[str, Any], dict[str, Any]]
 """A message's class, the message, and one of its mappings from names to tensors."""

@@ -11,8 +11,8 @@ from starlette.responses import Response
 from graphmill_models.api.routes import MSGPACK, ReplyT, RequestT, Route
 from graphmill_models.errors import InvalidInput
 from graphmill_scheduler.commands import graphs
-from graphmill_scheduler.http import json_tensors
-from graphmill_scheduler.http.conversions import convert
+from graphmill_scheduler.http.bodies import json_tensors
+from graphmill_scheduler.http.bodies.conversions import convert
 from graphmill_scheduler.http.exchanges import Exchange
 
 JSON = "application/json"
@@ -21,7 +21,7 @@ UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 """What msgspec raises on bytes from anyone."""
 
 
-class Reader(Generic[RequestT]):
+class RequestDecoder(Generic[RequestT]):
     """A body is JSON unless it says otherwise, so that `curl -d` needs no header."""
 
     def __init__(self, route: Route[RequestT, ReplyT]) -> None:

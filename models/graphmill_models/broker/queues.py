@@ -1,0 +1,71 @@
+"""Adding to queues and deleting them, in a folder or in Redis, where Kombu will look for them."""
+
+import shutil
+import time
+import uuid
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from graphmill_models.broker.addresses import FOLDER, redis_options
+
+_PUBLISH_SECONDS = 1.0
+
+
+def write_message(queue: Path, message: bytes) -> None:
+    """Adds a file to a queue's folder. It is written beside it, so no reader sees half of it."""
+    queue.mkdir(mode=0o700, parents=True, exist_ok=True)
+    name = f"{time.time_ns():020}-{uuid.uuid4().hex}"
+    draft = queue.with_name(name)
+    try:
+        draft.write_bytes(message)
+        draft.rename(queue / name)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+class FolderQueues:
+    def __init__(self, url: str) -> None:
+        self._root = Path(url.removeprefix(FOLDER))
+        self.ping()
+
+    def put(self, queue: str, message: bytes) -> None:
+        write_message(self._root / queue, message)
+
+    def delete(self, queue: str) -> None:
+        shutil.rmtree(self._root / queue, ignore_errors=True)
+        (self._root / f"{queue}.exchange").unlink(missing_ok=True)
+
+    def ping(self) -> None:
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def close(self) -> None:
+        pass
+
+
+class RedisQueues:
+    def __init__(self, url: str, prefix: str) -> None:
+        self._prefix = prefix
+        self._pool = redis.ConnectionPool(
+            **redis_options(url),
+            socket_timeout=_PUBLISH_SECONDS,
+            socket_connect_timeout=_PUBLISH_SECONDS,
+            retry=Retry(NoBackoff(), 0),
+        )
+        self._redis = redis.Redis(connection_pool=self._pool)
+
+    def put(self, queue: str, message: bytes) -> None:
+        self._redis.lpush(self._prefix + queue, message)
+
+    def delete(self, queue: str) -> None:
+        key = self._prefix + queue
+        self._redis.delete(key, f"{self._prefix}_kombu.binding.{queue}")
+
+    def ping(self) -> None:
+        self._redis.ping()
+
+    def close(self) -> None:
+        self._pool.disconnect()
