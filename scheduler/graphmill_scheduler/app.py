@@ -12,6 +12,7 @@ from graphmill_models.broker.publisher import Publisher
 from graphmill_models.errors import Conflict
 from graphmill_models.settings import SchedulerSettings
 from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.http.access import Authenticator
 from graphmill_scheduler.http.api import application
 from graphmill_scheduler.http.endpoints import ENDPOINTS
@@ -59,6 +60,7 @@ async def _services(settings: SchedulerSettings) -> AsyncIterator[Services]:
         publisher = Publisher(settings.broker_url, settings.broker_prefix)
         outbox = stack.enter_context(closing(Outbox(publisher)))
         commits = stack.enter_context(closing(Commits(database, outbox.publish)))
+        await commits.write(workers.expel_incompatible)
         objects = open_objects(settings.blobs_url)
         blobs = Blobs(commits, objects, database.fleet)
         await blobs.claim()

@@ -22,6 +22,7 @@ from graphmill_scheduler.fleet import leases
 from graphmill_scheduler.jobs import chains
 from graphmill_scheduler.sessions import sessions
 
+_ALL = Query(Worker, select(WORKERS))
 _SILENT = Query(Worker, select(WORKERS).where(WORKERS.c.seen_at < param("since")))
 _TASKS = Query(Task, select(TASKS).where(given(TASKS.c.worker)))
 _AT_HOME = Query(Session, select(SESSIONS).where(given(SESSIONS.c.home)))
@@ -42,9 +43,10 @@ def find(tx: Transaction, worker: str) -> Worker:
 
 def register(tx: Transaction, worker: str, hello: Registration) -> None:
     if hello.protocol != protocol.VERSION:
+        older = "this worker" if hello.protocol < protocol.VERSION else "the scheduler"
         raise Conflict(
             f"this worker (Graphmill {hello.release}) speaks protocol {hello.protocol}, and the "
-            f"scheduler speaks {protocol.VERSION}. Install the scheduler's release on the worker"
+            f"scheduler speaks {protocol.VERSION}. Upgrade Graphmill on {older}"
         )
     if tx.get(Worker, worker) is not None:
         return
@@ -102,6 +104,16 @@ def expire(tx: Transaction, lease_seconds: float) -> list[str]:
     for row in silent:
         _remove(tx, row, suspect=True, death=None)
     return [row.id for row in silent]
+
+
+def expel_incompatible(tx: Transaction) -> None:
+    """Removes the workers that joined under another protocol, before this scheduler's upgrade.
+
+    Each then registers again, and is told what to upgrade.
+    """
+    for row in tx.select(_ALL):
+        if unpack(Registration, row.registration).protocol != protocol.VERSION:
+            _remove(tx, row, suspect=False, death=None)
 
 
 def drain(tx: Transaction, worker: str) -> None:

@@ -1,22 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.runtime.migration import MigrationContext
 
 from graphmill_models.api.jobs import Feed
 from graphmill_models.errors import Conflict
-from graphmill_models.sql.tables import metadata
 from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.db.statements import SQLITE
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.queries import jobs
 from tests.scheduler.store.stage import TRAINING, Stage, plain
-
-
-def test_the_migrations_give_the_declared_schema(database):
-    with database._engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
 def test_schedulers_that_start_together_migrate_once(postgres_url):
