@@ -75,8 +75,10 @@ class Fleet:
     def workers(self, service=None, url=None):
         """The workers that the scheduler lists: all, or the live processes of one supervisor."""
         listed = self._listing(url or self.url) or []
-        pids = service and {process.pid for process in family(service.pid)}
-        return [worker for worker in listed if service is None or worker.pid in pids]
+        if service is None or not listed:
+            return listed
+        pids = {process.pid for process in family(service.pid)}
+        return [worker for worker in listed if worker.pid in pids]
 
     def kill_worker_process(self, worker_id=None, number=signal.SIGKILL):
         """Signals one worker's process, by default the first, and gives its record."""
@@ -95,6 +97,7 @@ class Fleet:
             self.client.close()
         for service in reversed(self.services):
             service.kill()
+        for service in self.services:
             if service.log.exists():
                 # Pytest shows this if the test failed.
                 print(f"--- {service.log.name}\n{service.output()[-6000:]}")

@@ -11,13 +11,6 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import (
-    Dense,
-    Normalize,
-    Pooling,
-    Transformer,
-)
 
 from graphmill import hf
 from graphmill_models.errors import InvalidGraph, InvalidInput, NotFound
@@ -114,6 +107,15 @@ def test_entities_equal_the_pipelines(tmp_path):
 
 @pytest.mark.parametrize("plain", [True, False])
 def test_embeddings_equal_sentence_transformers(tmp_path, plain):
+    # Here, so that only the process that runs these tests waits seconds for it.
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import (
+        Dense,
+        Normalize,
+        Pooling,
+        Transformer,
+    )
+
     encoder = Transformer(save_bert(tmp_path / "bert", "BertModel"), max_seq_length=20)
     if plain:
         model = SentenceTransformer(modules=[encoder, Pooling(16), Normalize()])
@@ -127,6 +129,8 @@ def test_embeddings_equal_sentence_transformers(tmp_path, plain):
 
 @pytest.mark.parametrize("activation", [None, torch.nn.Identity()])
 def test_reranker_equals_the_cross_encoder(tmp_path, activation):
+    from sentence_transformers import CrossEncoder
+
     model = CrossEncoder(folder := save_bert(tmp_path, labels=["fit"]), activation_fn=activation)
     if activation:
         model.save(folder := str(tmp_path / "saved"), create_model_card=False)

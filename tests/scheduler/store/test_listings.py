@@ -4,10 +4,11 @@ import pytest
 
 from graphmill_models.api.jobs import Item, ListJobs, Submit
 from graphmill_models.jobs import Status
+from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.jobs import cancellations, results, submissions
 from graphmill_scheduler.queries import jobs
 from graphmill_scheduler.sessions import sessions
-from tests.scheduler.store.stage import floats
+from tests.scheduler.store.stage import Stage, floats
 
 
 def listed(stage, status):
@@ -30,9 +31,21 @@ def test_each_status_lists_its_own_jobs(stage, monkeypatch, short_queue):
         assert listed(stage, status) == expected != []
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@pytest.fixture(scope="module")
+def after_500_jobs(tmp_path_factory):
+    database = Database(f"sqlite:///{tmp_path_factory.mktemp('listings')}/graphmill.db")
+    stage = Stage(database).open()
+    stage.add("read")
+    stage.change(submissions.submit, "read", Submit([Item({"x": floats(1.0)})] * 500))
+    stage.join()
+    stage.play()
+    stage.submit("read")
+    yield stage
+    database.close()
+
+
 @pytest.mark.parametrize("status", ["queued", "running", "failed", "cancelled"])
-def test_listing_a_rare_status_passes_no_succeeded_job(stage, status):
+def test_listing_a_rare_status_passes_no_succeeded_job(after_500_jobs, status):
     def steps(tx):
         counted, connection = [], tx._cursor.connection
         connection.set_progress_handler(lambda: counted.append(1), 1)
@@ -40,12 +53,7 @@ def test_listing_a_rare_status_passes_no_succeeded_job(stage, status):
         connection.set_progress_handler(None, 1)
         return len(counted)
 
-    stage.add("read")
-    stage.change(submissions.submit, "read", Submit([Item({"x": floats(1.0)})] * 500))
-    stage.join()
-    stage.play()
-    stage.submit("read")
-    assert stage.read(steps) < 500
+    assert after_500_jobs.read(steps) < 500
 
 
 def test_a_reply_reads_no_result_past_its_limit(stage, monkeypatch):

@@ -346,6 +346,9 @@ def explore(database, examples, **more):
     return seen
 
 
+@pytest.mark.parametrize(
+    "database_url", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True
+)
 def test_the_promises_hold_under_faults(database):
     seen = explore(database, 30 if database.sqlite else 15)
     alone = ("read", "train", "get", "assign", "replays", "saves", "refused reports")
