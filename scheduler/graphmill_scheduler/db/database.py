@@ -78,9 +78,8 @@ class Database:
             return query(tx)
 
     def notify(self, tx: Transaction, message: str) -> None:
-        """Other schedulers hear the message if the transaction commits. SQLite has no others."""
-        if not self.sqlite:
-            tx.run(_NOTIFY, payload=f"{self._name} {message}")
+        """Other schedulers hear the message if the transaction commits. PostgreSQL only."""
+        tx.run(_NOTIFY, payload=f"{self._name} {message}")
 
     def listen(self, hear: Callable[[str], None], stop: threading.Event) -> None:
         """Passes on other schedulers' messages, until stopped or `Unavailable`."""
@@ -109,7 +108,8 @@ class Database:
         with self._reachable(), self._connection(engine) as connection:
             cursor = connection.cursor()
             cursor.execute(begin)
-            cursor.execute(clock.text(self._driver.dialect), {"now": time.time()})
+            sql, bind = clock.compiled(self._driver.dialect)
+            cursor.execute(sql, bind({"now": time.time()}))
             [(serial, now)] = cursor.fetchall()
             yield Transaction(self._driver, cursor, now, serial, self._memo, savepoints)
             cursor.execute("COMMIT")

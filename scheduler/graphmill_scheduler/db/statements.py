@@ -10,10 +10,13 @@ index. Only a `param` is bound when the statement runs:
     late = tx.column(_LATE, now=tx.now)
 """
 
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
+import msgspec
 from msgspec import Struct
-from sqlalchemy import ClauseElement, Column, ColumnElement, Dialect, Select, Table, and_
+from sqlalchemy import ClauseElement, Column, ColumnElement, Dialect, Select, Table, and_, bindparam
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql import visitors
@@ -21,28 +24,32 @@ from sqlalchemy.sql.compiler import SQLCompiler
 
 StructT = TypeVar("StructT", bound=Struct)
 
-SQLITE: Dialect = sqlite.dialect()
-POSTGRES: Dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
+SQLITE: Dialect = sqlite.dialect(paramstyle="qmark")
+POSTGRES: Dialect = postgresql.dialect(paramstyle="format")  # type: ignore[no-untyped-call]
 
 # Or `barrier` would be compiled as `barrier = 1`, which matches no index that says `WHERE barrier`.
 SQLITE.supports_native_boolean = True
 
 
+Binder = Callable[[dict[str, Any]], Sequence[Any]]
+"""From values by name to the parameters that the driver takes, in order."""
+
+
 class Statement:
     def __init__(self, clause: ClauseElement) -> None:
-        parts = list(visitors.iterate(clause))
-        self.tables = tuple({part.name for part in parts if isinstance(part, Table)})
+        self.tables = tuple({part for part in visitors.iterate(clause) if isinstance(part, Table)})
         """All that it reads or changes."""
-        self.lists = tuple({part.name for part in parts if isinstance(part, _Among)})
-        """Its parameters that are lists."""
         self._clause = clause
-        self._texts: dict[Dialect, str] = {}
+        self._compiled: dict[Dialect, tuple[str, Binder]] = {}
 
-    def text(self, dialect: Dialect) -> str:
-        if (text := self._texts.get(dialect)) is None:
-            compiled = self._clause.compile(dialect=dialect, compile_kwargs={"literal_binds": True})
-            text = self._texts[dialect] = str(compiled)
-        return text
+    def compiled(self, dialect: Dialect) -> tuple[str, Binder]:
+        return self._compiled.get(dialect) or self._compile(dialect)
+
+    def _compile(self, dialect: Dialect) -> tuple[str, Binder]:
+        sql: Any = self._clause.compile(dialect=dialect, compile_kwargs={"literal_binds": True})
+        lists = {part.name for part in visitors.iterate(self._clause) if isinstance(part, _Among)}
+        binder = _binder(sql.positiontup, as_json=lists if dialect is SQLITE else set())
+        return self._compiled.setdefault(dialect, (str(sql), binder))
 
 
 class Query(Statement, Generic[StructT]):
@@ -56,7 +63,7 @@ class Query(Statement, Generic[StructT]):
 
 def insert_if_absent(table: Table) -> Statement:
     """Takes every column. Both databases accept PostgreSQL's clause."""
-    insert = postgresql.insert(table).values(params(*table.columns.keys()))
+    insert = postgresql.insert(table).values(params(*map(str, table.columns.keys())))
     return Statement(insert.on_conflict_do_nothing().inline())
 
 
@@ -71,12 +78,21 @@ def params(*names: str) -> dict[str, ColumnElement[Any]]:
 
 def given(*columns: Column[Any]) -> ColumnElement[bool]:
     """For `where`: each column equals the parameter of its own name."""
-    return and_(*(column == param(column.name) for column in columns))
+    return and_(*(column == param(str(column.name)) for column in columns))
 
 
 def among(column: Column[Any], name: str) -> ColumnElement[bool]:
     """The column is in a list. That is one parameter, so one text serves lists of any length."""
     return _Among(column, name)
+
+
+def _binder(names: list[str], as_json: set[str]) -> Binder:
+    if len(names) > 1 and not as_json:
+        return itemgetter(*names)
+    return lambda values: [
+        msgspec.json.encode(values[name]).decode() if name in as_json else values[name]
+        for name in names
+    ]
 
 
 class _Param(ColumnElement[Any]):
@@ -95,7 +111,7 @@ class _Among(ColumnElement[bool]):
 
 @compiles(_Param)
 def _placeholder(element: _Param, compiler: SQLCompiler, **_: Any) -> str:
-    return f":{element.name}" if compiler.dialect is SQLITE else f"%({element.name})s"
+    return compiler.process(bindparam(element.name))
 
 
 @compiles(_Among)

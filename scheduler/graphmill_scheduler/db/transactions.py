@@ -9,12 +9,11 @@ A statement therefore sees all that the transaction has done, and no caller ever
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar, cast
 
-import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -51,7 +50,7 @@ class Transaction:
         self.changed_sessions: set[int] = set()
         """Those whose next step may have changed."""
         self._driver, self._cursor, self._savepoints = driver, cursor, savepoints
-        self._rows: dict[str, dict[Any, tuple[Row, tuple[Any, ...]]]] = defaultdict(dict)
+        self._rows: dict[sa.Table, dict[Any, tuple[Any, tuple[Any, ...]]]] = defaultdict(dict)
         """By table and key: each row in memory, and the values that the database has for it."""
         self._named: dict[tuple[type[Row], Any, str], Any] = {}
         self._shared: dict[Hashable, Any] = {}
@@ -83,7 +82,8 @@ class Transaction:
         if not rows:
             return 0
         self._flush(statement.tables)
-        self._cursor.executemany(statement.text(self._driver.dialect), rows)
+        sql, bind = statement.compiled(self._driver.dialect)
+        self._cursor.executemany(sql, map(bind, rows))
         count: int = self._cursor.rowcount
         return count
 
@@ -118,7 +118,7 @@ class Transaction:
     ) -> None:
         """Inserts rows that are alike, but for some columns that go up by one from row to row."""
         if count == 1:
-            self.put(table, **rising, **same)
+            self._execute(_insert(table, (*rising, *same)), rising | same)
         else:
             statement = _insert_series(table, tuple(rising), tuple(same))
             self._execute(statement, {"count": count, **rising, **same})
@@ -126,8 +126,9 @@ class Transaction:
     # Rows. A key never changes, so what goes by key has nothing to flush.
 
     def get(self, kind: type[RowT], key: Any) -> RowT | None:
-        if held := self._rows[kind.table.name].get(key):
-            return cast(RowT, held[0])
+        if held := self._rows[kind.table].get(key):
+            row: RowT = held[0]
+            return row
         found = self._execute(_select_row(kind), {"key": key}).fetchall()
         return self._hold(kind, found[0]) if found else None
 
@@ -148,13 +149,13 @@ class Transaction:
     def insert(self, row: RowT) -> RowT:
         fields, values = row.__struct_fields__, astuple(row)
         self._execute(_insert(row.table, fields), dict(zip(fields, values, strict=True)))
-        self._rows[row.table.name][values[0]] = (row, values)
+        self._rows[row.table][values[0]] = (row, values)
         return row
 
     def delete(self, row: Row) -> None:
         key = astuple(row)[0]
         self._execute(_delete_row(type(row)), {"key": key})
-        self._rows[row.table.name].pop(key, None)
+        self._rows[row.table].pop(key, None)
         self._named.clear()
 
     # Steps of a commit
@@ -173,19 +174,19 @@ class Transaction:
 
     def finish(self) -> None:
         """Writes all that is still only in memory."""
-        self._flush(list(self._rows))
+        self._flush(self._rows)
         if self.serial != self.committed:
             self.run(_SET_CLOCK, serial=self.serial)
 
     @contextmanager
     def _savepoint(self) -> Iterator[None]:
         effects, changed_sessions = self.effects, set(self.changed_sessions)
-        self._flush(list(self._rows))
+        self._flush(self._rows)
         self._cursor.execute("SAVEPOINT step")
         self.effects = Effects()
         try:
             yield
-            self._flush(list(self._rows))
+            self._flush(self._rows)
             effects.absorb(self.effects)
         except Exception:
             self._cursor.execute("ROLLBACK TO step")
@@ -198,19 +199,23 @@ class Transaction:
             self._cursor.execute("RELEASE step")
 
     def _hold(self, kind: type[RowT], values: tuple[Any, ...]) -> RowT:
-        rows = self._rows[kind.table.name]
+        rows = self._rows[kind.table]
         if (held := rows.get(values[0])) is None:
             held = rows[values[0]] = (kind(*values), values)
-        return cast(RowT, held[0])
+        row: RowT = held[0]
+        return row
 
-    def _flush(self, tables: Sequence[str]) -> None:
+    def _flush(self, tables: Iterable[sa.Table]) -> None:
         for table in tables:
-            rows = self._rows[table]
+            if not (rows := self._rows.get(table)):
+                continue
             for key, (row, stored) in rows.items():
                 if (values := astuple(row)) != stored:
                     columns = zip(row.__struct_fields__, values, stored, strict=True)
                     changed = {name: new for name, new, old in columns if new != old}
-                    self._execute(_update_row(type(row), tuple(changed)), {"key": key, **changed})
+                    self._execute(
+                        _update_row(row.__class__, tuple(changed)), {"key": key, **changed}
+                    )
                     rows[key] = (row, values)
 
     def _flush_and_execute(self, statement: Statement, values: dict[str, Any]) -> Any:
@@ -218,11 +223,9 @@ class Transaction:
         return self._execute(statement, values)
 
     def _execute(self, statement: Statement, values: dict[str, Any]) -> Any:
-        if self._driver.sqlite:
-            for name in statement.lists:
-                values[name] = msgspec.json.encode(values[name]).decode()
+        sql, bind = statement.compiled(self._driver.dialect)
         try:
-            return self._cursor.execute(statement.text(self._driver.dialect), values)
+            return self._cursor.execute(sql, bind(values))
         except Exception as error:
             # The driver files this with outages, which fail every request in the commit.
             if getattr(error, "sqlstate", None) == _TOO_LONG_TO_INDEX:

@@ -56,10 +56,10 @@ def _announce(tx: Transaction, endings: list[Ending], owners: dict[int, Session]
 
 
 def _update_revisions(tx: Transaction, endings: list[Ending]) -> None:
-    for first_build in (e for e in endings if e.job.internal and e.job.revision):
-        revision, failure = tx.need(Revision, first_build.job.revision), first_build.outcome.error
-        revision.building, revision.failure = False, storable(failure.error) if failure else None
-    for number in {e.job.revision for e in endings if e.job.revision}:
+    for number in {e.job.revision for e in endings} - {None}:
         revision = tx.need(Revision, number)
         if revision.retired and not revision.pending:
             sessions.nudge_residents(tx, tx.need(Session, revision.session))
+    for first_build in [e for e in endings if e.job.internal and e.job.revision]:
+        revision, failure = tx.need(Revision, first_build.job.revision), first_build.outcome.error
+        revision.building, revision.failure = False, storable(failure.error) if failure else None

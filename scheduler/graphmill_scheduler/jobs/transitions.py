@@ -5,7 +5,7 @@ No other code changes a job's status, or the counts that follow from it: a sessi
 `cancelled`. Every change passes through `_move`, so the counts cannot fall out of step.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -49,12 +49,16 @@ _requeue = (
 _REQUEUE = Statement(_requeue)
 # A suspect has started, so it has met its deadline.
 _REQUEUE_SUSPECTS = Statement(_requeue.values(suspect=True, deadline_at=None))
-_END = Statement(
+_end = (
     update(JOBS)
-    .where(JOBS.c.id.between(param("first"), param("last")), JOBS.c.status == param("before"))
-    .values(status=param("after"), cursor=JOBS.c.id + param("shift"), blocked=0, behind=False)
+    .where(JOBS.c.id.between(param("first"), param("last")))
+    .values(status=param("status"), cursor=JOBS.c.id + param("shift"), blocked=0, behind=False)
     .values(ended_at=param("now"), expires_at=param("now") + JOBS.c.keep_for)
 )
+# A status in a condition must be a constant, or SQLite plans the statement anew at each run.
+_END_FROM = {
+    status: Statement(_end.where(JOBS.c.status == status)) for status in ("queued", "running")
+}
 
 
 class IllegalTransition(Exception):
@@ -150,12 +154,13 @@ def end(tx: Transaction, endings: Sequence[Ending]) -> range:
         (e.job.status, e.outcome.status, cursor - e.job.id, e.job.id)
         for e, cursor in zip(endings, cursors, strict=True)
     ]
-    stretches = []
+    stretches = defaultdict(list)
     for (before, after, shift), stretch in groupby(changes, itemgetter(0, 1, 2)):
         ids = [change[-1] for change in stretch]
-        span = {"first": ids[0], "last": ids[-1]}
-        stretches.append(span | {"before": before, "after": after, "shift": shift, "now": tx.now})
-    _expect(len(endings), tx.run_many(_END, stretches))
+        stretches[before].append(
+            {"first": ids[0], "last": ids[-1], "status": after, "shift": shift, "now": tx.now}
+        )
+    _expect(len(endings), sum(tx.run_many(_END_FROM[s], rows) for s, rows in stretches.items()))
     return cursors
 
 
@@ -178,16 +183,17 @@ def _move(
     if after not in LEGAL[before]:
         raise IllegalTransition(f"a job that is {before} cannot become {after}")
     session = tx.need(Session, session_id)
-    for status, change in ((before, -count), (after, count)):
-        if status == "queued":
-            session.queued += change
-            tx.need(Tenant, session.tenant).waiting += change
-        elif status == "running":
-            session.running += change
-        elif group_id and (group := tx.get(Group, group_id)):
-            setattr(group, status, getattr(group, status) + change)
-        if revision_id and status in ("queued", "running"):
-            tx.need(Revision, revision_id).pending += change
+    # Each is 1 if the jobs enter that status, -1 if they leave it, and otherwise 0.
+    queued = (after == "queued") - (before == "queued")
+    running = (after == "running") - (before == "running")
+    session.queued += queued * count
+    session.running += running * count
+    if queued:
+        tx.need(Tenant, session.tenant).waiting += queued * count
+    if revision_id:
+        tx.need(Revision, revision_id).pending += (queued + running) * count
+    if group_id and not LEGAL[after] and (group := tx.get(Group, group_id)):
+        setattr(group, after, getattr(group, after) + count)
     tx.changed_sessions.add(session_id)
 
 

@@ -87,7 +87,7 @@ def demand(tx: Transaction, session: Session, front: Front) -> Demand:
     return Demand(
         session.id,
         session.tenant,
-        priority=queues.urgency(tx, session) or 0,
+        priority=job.priority if session.queued == 1 else queues.urgency(tx, session) or 0,
         served=session.served,
         tasks=1 if single else math.ceil(session.queued / count),
         seconds=cost.seconds(job.size * count),

@@ -27,6 +27,8 @@ class Notice(Struct, omit_defaults=True):
 
 
 def tell_other_schedulers(database: Database, tx: Transaction) -> None:
+    if database.sqlite:  # It can have only one.
+        return
     numbers = [ended.number for ended in tx.effects.ended]
     span = (min(numbers), max(numbers)) if numbers else None
     notice = Notice(span, bool(tx.effects.announced), tx.effects.forgot)

@@ -67,8 +67,8 @@ def _advance(tx: Transaction, number: int, rounds: int) -> None:
     """Does all that needs no worker, and leaves on the session what it asks of placement."""
     session = tx.need(Session, number)
     session.demand, session.unsettled = None, False
-    if session.state == "deleted":
-        return
+    if not (session.queued or session.unsaved or session.home):
+        return  # It is idle, or deleted.
     front, job_waits_for_save = None, False
     for _ in range(rounds):
         state = fronts.state(tx, session)

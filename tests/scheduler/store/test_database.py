@@ -37,7 +37,8 @@ def test_no_statement_in_a_jobs_life_scans_or_sorts_a_table_that_grows(tmp_path,
     statements, execute = {}, Transaction._execute
 
     def noting(tx, statement, values):
-        statements[statement.text(SQLITE)] = values
+        sql, bind = statement.compiled(SQLITE)
+        statements[sql] = bind(values)
         return execute(tx, statement, values)
 
     def plan(tx, sql, values):

@@ -13,8 +13,8 @@ from tests.scheduler.store.stage import named_statements
 def test_every_statement_is_one_that_the_database_can_plan(database):
     def explain(tx):
         for statement in statements.values():
-            text = statement.text(database._driver.dialect)
-            assert tx._cursor.execute(f"EXPLAIN {text}", defaultdict(lambda: None)).fetchall()
+            text, bind = statement.compiled(database._driver.dialect)
+            assert tx._cursor.execute(f"EXPLAIN {text}", bind(defaultdict(lambda: None))).fetchall()
 
     statements = {
         name: statement

@@ -45,7 +45,7 @@ def test_a_stale_copy_of_a_job_changes_no_status_and_no_count(stage):
 def test_no_other_module_has_a_statement_that_sets_a_status_or_a_count():
     owners = set()
     for name, statement in named_statements().items():
-        if change := re.match(r"UPDATE \w+ SET (.*?) WHERE", statement.text(SQLITE)):
+        if change := re.match(r"UPDATE \w+ SET (.*?) WHERE", statement.compiled(SQLITE)[0]):
             columns = set(re.findall(r"(\w+)=", change[1]))
             if columns & {"status", *COUNTS}:
                 owners.add(name.rpartition(".")[0])
