@@ -70,7 +70,7 @@ _WRAPPERS = frozenset(
 )
 
 
-class Context(NamedTuple):
+class NodeContext(NamedTuple):
     device: str
     """The kind of device that the model was exported on."""
     layer: str = ""
@@ -115,7 +115,7 @@ def value_name(choice: object) -> str | None:
 class Scope:
     """Copies one of an export's bodies into a writer, given what its inputs are there."""
 
-    def __init__(self, writer: Writer, body: Body, inputs: list[Any], context: Context) -> None:
+    def __init__(self, writer: Writer, body: Body, inputs: list[Any], context: NodeContext) -> None:
         if context.depth > limits.GRAPH_NESTING:
             raise InvalidGraph(validation.TOO_DEEP)
         if len(inputs) != len(body.inputs):
@@ -203,7 +203,7 @@ class Scope:
         return None
 
     def _inline(
-        self, call: Call, graph: Choice, operands: list[Choice], inner: Context, detach: bool
+        self, call: Call, graph: Choice, operands: list[Choice], inner: NodeContext, detach: bool
     ) -> None:
         """Detaching its operands is `no_grad`, and leaves each node in view of dumps."""
         inputs, originals = [], {}
@@ -333,7 +333,7 @@ def _body(choice: Choice) -> Body:
     raise InvalidGraph("the export has a malformed block; export it again")
 
 
-def _block(choice: Choice, context: Context) -> Block:
+def _block(choice: Choice, context: NodeContext) -> Block:
     body, writer = _body(choice), Writer()
     inputs = [writer.input(value_name(given) or "constant") for given in body.inputs]
     return writer.block(Scope(writer, body, inputs, context).outputs)

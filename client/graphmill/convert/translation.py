@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from graphmill.convert import exports, trees
-from graphmill.convert.blocks import Context, Scope, Writer, value_name
+from graphmill.convert.blocks import NodeContext, Scope, Writer, value_name
 from graphmill.convert.exports import Choice, Export, TensorMeta, Weight
 from graphmill.convert.shapes import Input, Shapes
 from graphmill_models.errors import InvalidGraph
@@ -85,7 +85,7 @@ class _Translation:
         for at, given in inputs.items():
             values[at] = received[given.leaf.name]
         devices = {meta.device.type for meta in body.tensor_values.values()} - {"cpu"}
-        scope = Scope(self.writer, body, values, Context(min(devices, default="cpu")))
+        scope = Scope(self.writer, body, values, NodeContext(min(devices, default="cpu")))
         outputs = self._outputs(scope.outputs, shapes)
         graph = Graph(
             signature=shapes.signature([port for port, _ in outputs]),

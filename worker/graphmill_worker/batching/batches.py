@@ -20,16 +20,6 @@ def rows_of(job: Job, start: int, stop: int) -> Job:
     return Job(job.work, {name: as_torch(v)[start:stop] for name, v in job.inputs.items()})
 
 
-def on_device(job: Job, ports: Sequence[Port], device: Device) -> list[torch.Tensor]:
-    """One job's inputs, as copies that the graph may change."""
-    return [_own_copy(as_torch(job.inputs[port.name]), device) for port in ports]
-
-
-def _own_copy(tensor: torch.Tensor, device: Device) -> torch.Tensor:
-    moved = device.copy_in(tensor)
-    return moved.clone(memory_format=torch.contiguous_format) if moved is tensor else moved
-
-
 class Batch:
     """Jobs whose inputs differ only in their rows, or else in the axes that `pad` fills."""
 

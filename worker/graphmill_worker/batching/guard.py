@@ -11,10 +11,10 @@ import torch
 
 from graphmill_models.graph.signatures import Signature
 from graphmill_models.independence import changed_output, tolerance_for
-from graphmill_worker.batching.batches import Batch, on_device, row_count, rows_of
+from graphmill_worker.batching.batches import Batch, row_count, rows_of
 from graphmill_worker.batching.planner import BatchPlanner
 from graphmill_worker.data import floats
-from graphmill_worker.data.tensors import Job, as_array, as_torch
+from graphmill_worker.data.tensors import Job, as_array, as_torch, on_device
 from graphmill_worker.devices.interface import Device
 
 Rerun = Callable[[list[torch.Tensor]], list[torch.Tensor]]
@@ -110,7 +110,7 @@ class Guard:
         piece, first = self._piece(job, within)
         start = row - within + first
         try:
-            alone = rerun(on_device(piece, self._signature.inputs, self._device))
+            alone = rerun(on_device(piece, self._signature.inputs, self._device.copy_in))
         except (RuntimeError, IndexError, ValueError) as error:
             self._device.check(error)
             if self._device.is_out_of_memory(error):

@@ -1,6 +1,6 @@
 """A job's tensors as bytes, as blobs, and as torch tensors in the host's memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from msgspec import Struct
@@ -8,6 +8,7 @@ from msgspec import Struct
 from graphmill_models import arrays
 from graphmill_models.api.protocol import Work
 from graphmill_models.errors import InvalidInput
+from graphmill_models.graph.signatures import Port
 from graphmill_models.tensors import Shape, Tensor, TensorSpec, byte_size
 from graphmill_worker.data.upstream import DamagedBlob, Upstream
 
@@ -28,6 +29,19 @@ class Job(Struct, gc=False):
 
 def input_bytes(job: Job) -> int:
     return sum(value.nbytes for value in job.inputs.values())
+
+
+def on_device(
+    job: Job, ports: Sequence[Port], copy_in: Callable[[torch.Tensor], torch.Tensor]
+) -> list[torch.Tensor]:
+    """One job's inputs, as copies that the graph may change."""
+    copies = []
+    for port in ports:
+        moved = copy_in(tensor := as_torch(job.inputs[port.name]))
+        copies.append(
+            moved.clone(memory_format=torch.contiguous_format) if moved is tensor else moved
+        )
+    return copies
 
 
 def read_tensor(upstream: Upstream, tenant: str, tensor: Tensor) -> torch.Tensor:

@@ -8,9 +8,9 @@ import torch
 from graphmill_models.api.protocol import Outcome, Report
 from graphmill_models.errors import JobFailed
 from graphmill_models.tensors import Tensors
-from graphmill_worker.batching.batches import Batch, on_device, part
+from graphmill_worker.batching.batches import Batch, part
 from graphmill_worker.builds.build import Build
-from graphmill_worker.data.tensors import Job, inline, input_bytes
+from graphmill_worker.data.tensors import Job, inline, input_bytes, on_device
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.devices.events import Stopwatch
 from graphmill_worker.execution.outcomes import (
@@ -134,7 +134,7 @@ class ReadRunner:
                 self._device.seed(job.seed)
             clock = self._runtime.events.stopwatch()
             if len(parts) == 1:
-                inputs = on_device(job, build.signature.inputs, self._device)
+                inputs = on_device(job, build.signature.inputs, self._device.copy_in)
                 outputs, on_host = self._forward(inputs, clock, inspection)
                 if work.chained:
                     self._memory.keep(self._session, work.id, build.named(outputs))
@@ -168,7 +168,9 @@ class ReadRunner:
 
     def _forward_parts(self, parts: list[Job], clock: Stopwatch) -> list[torch.Tensor]:
         ports = self._build.signature.inputs
-        results = [self._forward(on_device(p, ports, self._device), clock)[1] for p in parts]
+        results = [
+            self._forward(on_device(p, ports, self._device.copy_in), clock)[1] for p in parts
+        ]
         return [torch.cat(pieces) for pieces in zip(*results, strict=True)]
 
     def _rerun(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:

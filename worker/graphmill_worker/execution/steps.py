@@ -7,10 +7,9 @@ import torch
 
 from graphmill_models.api.protocol import Outcome
 from graphmill_models.tensors import Tensors
-from graphmill_worker.batching.batches import on_device
 from graphmill_worker.builds.build import Build
 from graphmill_worker.builds.formats import formatted
-from graphmill_worker.data.tensors import Job, inline, input_bytes
+from graphmill_worker.data.tensors import Job, inline, input_bytes, on_device
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.execution.outcomes import PartialWrite
 from graphmill_worker.execution.runtime import Runtime
@@ -31,7 +30,7 @@ def step(
     ]
     try:
         clock = runtime.events.stopwatch()
-        inputs = build.lowered(on_device(job, build.signature.inputs, device))
+        inputs = build.lowered(on_device(job, build.signature.inputs, device.copy_in))
         clock.lap("copy_in")
         if build.random:
             device.seed(job.seed)
