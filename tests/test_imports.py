@@ -42,7 +42,7 @@ def test_package_imports_nothing_that_it_must_not(folder):
     ("modules", "absent"),
     [
         ("graphmill, graphmill.cli, graphmill.keeper", ["torch", "transformers", "sqlalchemy"]),
-        ("graphmill_scheduler.__main__", ["torch"]),
+        ("graphmill_scheduler.__main__, graphmill_scheduler.app", ["torch"]),
         ("graphmill_worker.__main__", ["torch", "sqlalchemy"]),
     ],
 )

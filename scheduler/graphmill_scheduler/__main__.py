@@ -11,19 +11,20 @@ import uvloop
 from graphmill_models import logs
 from graphmill_models.errors import Error
 from graphmill_models.settings import SchedulerSettings
-from graphmill_scheduler.app import serve
 
 
 def main() -> int:
+    # Imports and requests make many objects and few cycles, so this comes before both.
+    gc.set_threshold(50_000, 20, 20)
+    from graphmill_scheduler.app import serve
+
     try:
         settings = SchedulerSettings.from_environment()
         logs.configure(settings.log_format, settings.log_level, [settings.token])
         # The home or the blobs' folder may exist already, and be open to other users.
         os.umask(0o077)
         _allow_many_connections()
-        # Requests make many short-lived objects and few cycles, and the imports never die.
-        gc.freeze()
-        gc.set_threshold(50_000, 20, 20)
+        gc.freeze()  # What the imports made never dies.
         uvloop.run(serve(settings))
     except (Error, OSError) as error:
         print(f"graphmill scheduler: {logs.redact(str(error))}", file=sys.stderr)
