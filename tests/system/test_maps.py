@@ -148,6 +148,7 @@ print(next(results)["output"].item(), "torch" in sys.modules)
     assert (done.returncode, done.stdout, done.stderr) == (0, "8.0 False\n", "")
 
 
+@pytest.mark.slow
 def test_a_map_and_its_callbacks_ride_out_a_schedulers_restart(fleet):
     scheduler = fleet.start_scheduler()
     fleet.start_worker()

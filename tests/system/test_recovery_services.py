@@ -13,6 +13,8 @@ from tests.services import Postgres
 from tests.system import toys
 from tests.system.lessons import Lesson
 
+pytestmark = pytest.mark.slow
+
 LEASE_SECONDS = 4
 
 
@@ -74,7 +76,7 @@ def test_jobs_are_accepted_while_redis_is_down_and_run_once_it_is_back(fleet):
     lesson.check()
 
 
-@pytest.mark.parametrize("part", ["postgres", pytest.param("scheduler", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("part", ["postgres", "scheduler"])
 def test_outage_longer_than_a_lease_fails_no_call_and_expires_no_worker(fleet, part):
     with load(fleet.client):
         [worker] = fleet.client.workers()
@@ -84,7 +86,6 @@ def test_outage_longer_than_a_lease_fails_no_call_and_expires_no_worker(fleet, p
     assert [live.id for live in fleet.client.workers()] == [worker.id]
 
 
-@pytest.mark.slow
 def test_replacing_every_worker_in_turn_fails_no_job_and_changes_no_weight(fleet):
     """The first is sent SIGTERM. Its successor is drained through the client, and then killed."""
     second = fleet.start_worker("cpu")
