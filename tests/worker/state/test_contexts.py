@@ -1,7 +1,7 @@
 import pytest
 
 from graphmill_models.api.protocol import Context, ContextKey
-from graphmill_worker.state.contexts import ContextRegistry, Label, Resource
+from graphmill_worker.state.contexts import ContextRegistry, DeviceResource, Label
 
 KEYS = {
     "session": ContextKey(1),
@@ -21,7 +21,7 @@ def registry(closed):
     registry = ContextRegistry()
     for name, key in KEYS.items():
         label = Label("tenant", f"session{key.session}", name if key.revision else None)
-        registry.add(key, label, Resource(lambda name=name: closed.append(name), lambda: 10))
+        registry.add(key, label, DeviceResource(lambda name=name: closed.append(name), lambda: 10))
     return registry
 
 
@@ -48,7 +48,7 @@ def test_unknown_keys_and_second_destroys_do_nothing(registry, closed):
 
 
 def test_a_destructor_that_raises_stops_no_other(registry, closed, caplog):
-    registry.add(KEYS["graph"], Label("tenant", "session1"), Resource(lambda: 1 / 0))
+    registry.add(KEYS["graph"], Label("tenant", "session1"), DeviceResource(lambda: 1 / 0))
     registry.destroy_all()
     assert (sorted(closed), registry.contexts()) == (sorted(KEYS), [])
     assert "ZeroDivisionError" in caplog.text

@@ -21,7 +21,7 @@ _REMEMBERED_SHAPES = 4096
 _SIZES_TRIED = 64
 
 
-class _JobSize(NamedTuple):
+class _Batchability(NamedTuple):
     rows: int
     length: int
     """The positions in each row, along the axes that can be padded."""
@@ -60,7 +60,7 @@ class BatchPlanner:
             yield from ([job] for job in jobs)
             return
         names = [port.name for port in self._ports]
-        fits: dict[tuple[Shape, ...], _JobSize] = {}
+        fits: dict[tuple[Shape, ...], _Batchability] = {}
         groups: dict[Hashable, list[tuple[Job, int, int]]] = {}
         for job in jobs:
             shapes = tuple([job.inputs[name].shape for name in names])
@@ -145,10 +145,10 @@ class BatchPlanner:
             if UNKNOWN_SIZE in port.shape:
                 self.stop_joining(f"the shape of output {port.name!r} depends on the values")
 
-    def _fit(self, shapes: tuple[Shape, ...]) -> _JobSize:
+    def _fit(self, shapes: tuple[Shape, ...]) -> _Batchability:
         rows = shapes[0][0]
         if not 0 < rows <= self.limit or any(shape[0] != rows for shape in shapes):
-            return _JobSize(rows, 1, None)
+            return _Batchability(rows, 1, None)
         lengths, fixed = [], []
         for port, shape in zip(self._ports, shapes, strict=True):
             if port.name in self.pad:
@@ -157,7 +157,7 @@ class BatchPlanner:
             else:
                 fixed.append(tuple(shape[1:]))
         # Padded, an empty input would be all fill, which few graphs treat as they treat nothing.
-        return _JobSize(rows, max(lengths, default=1), None if 0 in lengths else tuple(fixed))
+        return _Batchability(rows, max(lengths, default=1), None if 0 in lengths else tuple(fixed))
 
     def _takes(self, job: Job, rows: int) -> bool:
         return self._signature.accepts(

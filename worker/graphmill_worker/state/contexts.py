@@ -20,7 +20,7 @@ class Label:
 
 
 @dataclass(frozen=True)
-class Resource:
+class DeviceResource:
     close: Callable[[], None]
     nbytes: Callable[[], int] = lambda: 0
     """Heartbeats call it while a job runs, so it only reads a number."""
@@ -29,7 +29,7 @@ class Resource:
 @dataclass
 class _Holdings:
     label: Label
-    resources: list[Resource] = field(default_factory=list)
+    resources: list[DeviceResource] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +43,7 @@ class ContextRegistry:
         self._lock = threading.Lock()
         self._sessions: dict[int, dict[ContextKey, _Holdings]] = {}
 
-    def add(self, key: ContextKey, label: Label, *resources: Resource) -> None:
+    def add(self, key: ContextKey, label: Label, *resources: DeviceResource) -> None:
         with self._lock:
             entries = self._sessions.setdefault(key.session, {})
             entries.setdefault(key, _Holdings(label)).resources.extend(resources)

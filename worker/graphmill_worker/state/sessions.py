@@ -15,7 +15,7 @@ from graphmill_worker.data.upstream import Upstream
 from graphmill_worker.devices.interface import Device, Stream
 from graphmill_worker.graphs.modules import release_module
 from graphmill_worker.state.chains import KeptOutputs
-from graphmill_worker.state.contexts import ContextRegistry, Label, Resource
+from graphmill_worker.state.contexts import ContextRegistry, DeviceResource, Label
 from graphmill_worker.state.training import Trainer
 from graphmill_worker.state.variables import DeviceVariables
 from graphmill_worker.state.weights import SharedWeights
@@ -98,9 +98,9 @@ class Session:
         registry.add(
             ContextKey(self.id),
             Label(self.tenant, self.name),
-            Resource(self.variables.close, lambda: self.variables.nbytes),
-            Resource(self.trainers.clear, lambda: self.trainers.nbytes),
-            Resource(self.kept.clear, lambda: self.kept.nbytes),
+            DeviceResource(self.variables.close, lambda: self.variables.nbytes),
+            DeviceResource(self.trainers.clear, lambda: self.trainers.nbytes),
+            DeviceResource(self.kept.clear, lambda: self.kept.nbytes),
         )
 
     @property
@@ -148,9 +148,9 @@ class Session:
         self._registry.add(
             ContextKey(self.id, revision),
             Label(self.tenant, self.name, build.revision.name),
-            Resource(partial(self._forget_build, revision), lambda: build.nbytes),
-            Resource(partial(release_module, build.module)),
-            Resource(build.tiers.close, lambda: build.tiers.nbytes),
+            DeviceResource(partial(self._forget_build, revision), lambda: build.nbytes),
+            DeviceResource(partial(release_module, build.module)),
+            DeviceResource(build.tiers.close, lambda: build.tiers.nbytes),
         )
 
     def arguments(self, build: Build) -> list[torch.Tensor]:
@@ -173,8 +173,8 @@ class Session:
             self._registry.add(
                 key,
                 Label(self.tenant, self.name),
-                Resource(partial(self._streams.__delitem__, name)),
-                Resource(partial(self._on_stream_end, key)),
+                DeviceResource(partial(self._streams.__delitem__, name)),
+                DeviceResource(partial(self._on_stream_end, key)),
             )
         return self._streams[name]
 
