@@ -6,6 +6,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from graphmill_models.graph import graphs, validation
+from graphmill_models.graph.precision import plan
 from graphmill_models.tensors import TensorSpec
 from graphmill_worker.graphs.modules import build_module
 
@@ -38,17 +39,14 @@ class Built:
     def __init__(self, converted, precision=None):
         data = graphs.encode(converted.graph)
         self.graph = validation.parse(data, graphs.custom_operators(converted.graph))
-        self.precision = precision
-        self.variables = {name: self.lowered(v) for name, v in load_variables(converted).items()}
+        self.variables = load_variables(converted)
+        for name in plan(self.graph).variables if precision else ():
+            self.variables[name] = self.variables[name].to(precision)
         self.module = build_module(self.graph, CPU, precision)
-
-    def lowered(self, tensor):
-        lower = self.precision and tensor.dtype == torch.float32
-        return tensor.to(self.precision) if lower else tensor
 
     def __call__(self, *inputs):
         self.graph.signature.check(specs_of(self.graph, inputs))
-        return self.module(*self.variables.values(), *(self.lowered(x.clone()) for x in inputs))
+        return self.module(*self.variables.values(), *(x.clone() for x in inputs))
 
 
 def flat_tensors(tree):

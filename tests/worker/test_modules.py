@@ -182,10 +182,11 @@ def test_a_lower_precision_gives_a_close_answer_in_the_signatures_dtypes(attendi
     assert not torch.equal(got[0], exact[0])
 
 
-def test_half_precision_caps_a_fill_but_not_a_divisor():
+def test_half_precision_leaves_numbers_beyond_its_range_as_they_are():
     model = Function(lambda _, x: (x / 1e5, x.masked_fill(x > 0, -1e9)))
-    divided, filled = Built(converted(model, torch.ones(1)), torch.float16)(torch.tensor([5e4]))
-    assert (divided.item(), filled.item()) == (pytest.approx(0.5, rel=1e-3), -65504)
+    assert_matches(
+        Built(converted(model, torch.ones(1)), torch.float16), model, torch.tensor([7e4])
+    )
 
 
 def test_every_tensor_is_made_on_the_workers_device(attending):

@@ -10,7 +10,7 @@ from graphmill.convert.exports import Body, Call, Choice
 from graphmill.convert.trees import Names
 from graphmill_models import limits
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.graph import operators, validation
+from graphmill_models.graph import operators, precision, validation
 from graphmill_models.graph.nodes import (
     Argument,
     Block,
@@ -76,6 +76,8 @@ class NodeContext(NamedTuple):
     layer: str = ""
     depth: int = 0
     autocast: bool = False
+    exact: bool = False
+    """Inside `autocast(enabled=False)`, for whichever device."""
 
 
 class Writer:
@@ -155,7 +157,8 @@ class Scope:
                 for argument in call.inputs
                 if (key := renamed.get(argument.name, argument.name))
             }
-            node = Node(name, op, [], kwargs, layer, self._gives_default_float(call))
+            exact = self._context.exact and operators.family(op) in precision.PRODUCTS
+            node = Node(name, op, [], kwargs, layer, self._gives_default_float(call), exact)
         else:
             where = f"layer {layer!r}" if layer else "the model"
             raise InvalidGraph(validation.refusal(op, where))
@@ -191,6 +194,7 @@ class Scope:
             case [{"as_bool": bool(enabled)}, graph, *operands] if node.op == _SET_GRAD:
                 self._inline(call, graph, operands, inner, detach=not enabled)
             case [{"as_string": device}, dtype, {"as_bool": bool(enabled)}, _, graph, *operands]:
+                inner = inner._replace(exact=not enabled)
                 if device != inner.device or not (enabled or inner.autocast):
                     return self._inline(call, graph, operands, inner, detach=False)
                 block = _block(graph, inner._replace(autocast=enabled))

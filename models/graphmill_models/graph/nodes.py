@@ -52,6 +52,8 @@ class Node(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The path of the module that made the call."""
     default_float: bool = False
     """Gives float32 without a float operand, as `ones(3)` and a division of integers do."""
+    exact: bool = False
+    """A product that the model computes with autocast turned off. No precision lowers it."""
 
     def arguments(self) -> "Iterator[Argument]":
         """Every argument, with lists flattened."""

@@ -14,7 +14,7 @@ from graphmill_models.tensors import Shape, digest
 from graphmill_worker.devices.interface import Device, Outputs
 from graphmill_worker.torch_internals import load_package
 
-VERSION = 1
+VERSION = 2
 """Raised whenever the compile process would make other code from the same request."""
 
 _CONDITIONS = "extra/graphmill.json"

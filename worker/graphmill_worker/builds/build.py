@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from graphmill_models.api.protocol import Format, Revision
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.graph import graphs, optimizers
+from graphmill_models.graph import graphs, optimizers, precision
 from graphmill_models.graph.graphs import Graph, Variable
 from graphmill_models.graph.optimizers import Training
 from graphmill_models.options import PRECISION_DTYPES, Layout
@@ -47,6 +47,7 @@ class Build:
         self.written = self.mutated | self.trained
 
         self._lower = PRECISION_DTYPES.get(options.precision or "exact")
+        self._lowered = precision.plan(graph).variables if self._lower else frozenset()
         self._convolved = graphs.convolution_weights(graph)
         self.precision: torch.dtype | None = getattr(torch, self._lower) if self._lower else None
         self.formats = self.formats_under(resident)
@@ -78,7 +79,7 @@ class Build:
         return [
             Format(
                 self._layout(variable, resident.get(name)),
-                self._lower if self._lower and variable.dtype == "float32" else variable.dtype,
+                self._lower if self._lower and variable.name in self._lowered else variable.dtype,
             )
             for name, variable in zip(self.names, self.graph.variables, strict=True)
         ]
@@ -103,11 +104,6 @@ class Build:
             return None
         self._reported_notice = batching
         return "; ".join(filter(None, [batching, news]))
-
-    def lowered(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        if self.precision is None:
-            return inputs
-        return [x.to(self.precision) if x.dtype == torch.float32 else x for x in inputs]
 
     def named(self, outputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         return dict(zip(self.output_names, outputs, strict=True))

@@ -99,8 +99,7 @@ class Tiers:
         """Under `always`, orders the build for inputs like these without waiting for a batch."""
         if self._eager_only or not self._always:
             return
-        lowered = {"float32": self._precision} if self._precision else {}
-        dtypes = [lowered.get(spec.dtype) or getattr(torch, spec.dtype) for spec in specs]
+        dtypes = [getattr(torch, spec.dtype) for spec in specs]
         shapes = [spec.shape for spec in specs]
         if (form := self._form(dtypes, shapes)) is not None:
             variant = self._variants.setdefault(form, _Variant())

@@ -155,7 +155,7 @@ class ReadRunner:
     ) -> tuple[Sequence[torch.Tensor], list[torch.Tensor]]:
         """The outputs on the device, and on the host."""
         build = self._build
-        inputs, variables = build.lowered(inputs), self._session.arguments(build)
+        variables = self._session.arguments(build)
         clock.lap("copy_in")
         if inspection:
             outputs = inspection.run(build.module, *variables, *inputs)
@@ -177,7 +177,7 @@ class ReadRunner:
         build = self._build
         self._runtime.counters["guard_runs"] += 1
         variables = self._session.arguments(build)
-        return self._device.copy_out(build.module(*variables, *build.lowered(inputs)))
+        return self._device.copy_out(build.module(*variables, *inputs))
 
     def _shares(self, batch: Batch, on_host: list[torch.Tensor]) -> list[Tensors]:
         named = self._build.named(on_host)

@@ -30,7 +30,7 @@ def step(
     ]
     try:
         clock = runtime.events.stopwatch()
-        inputs = build.lowered(on_device(job, build.signature.inputs, device.copy_in))
+        inputs = on_device(job, build.signature.inputs, device.copy_in)
         clock.lap("copy_in")
         if build.random:
             device.seed(job.seed)
@@ -74,7 +74,7 @@ def _forward_and_backward(
     inspection: Inspection | None,
 ) -> Sequence[torch.Tensor]:
     with torch.set_grad_enabled(trainer is not None):
-        arguments, write_backs = list(held), []
+        arguments = list(held)
         for at, (need, wanted) in enumerate(zip(build.needs, build.formats, strict=True)):
             if trainer and need.name in build.trained:
                 arguments[at] = trainer.leaves[need.name]
@@ -83,15 +83,10 @@ def _forward_and_backward(
                 arguments[at] = held[at].detach()
             if wanted != need.format:
                 arguments[at] = formatted(arguments[at], wanted, copy=True)
-                write_backs += [(held[at], arguments[at])] if need.name in build.mutated else []
         run = (lambda *given: inspection.run(build.module, *given)) if inspection else build.module
         outputs: Sequence[torch.Tensor] = run(*arguments, *inputs)
         if trainer:
             trainer.backward(build.named(outputs)[trainer.training.loss])
-    with torch.no_grad():
-        for master, copy in write_backs:
-            # What the run left alone keeps its exact value.
-            master.copy_(torch.where(copy == master.to(copy.dtype), master, copy))
     return [output.detach() for output in outputs]
 
 

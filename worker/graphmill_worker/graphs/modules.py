@@ -6,7 +6,6 @@ generated, keywords come from torch's schemas, and text arguments are attributes
 
 import keyword
 import linecache
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,8 @@ from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import nodes, operators
 from graphmill_models.graph.graphs import Graph
 from graphmill_models.graph.nodes import Argument, Block, Node
-from graphmill_worker.graphs import value_checks
+from graphmill_models.graph.precision import Plan, operands, plan
+from graphmill_worker.graphs import casts, value_checks
 from graphmill_worker.graphs.mutations import find_mutations
 from graphmill_worker.graphs.schemas import bind, resolve_arithmetic, resolve_operator
 from graphmill_worker.torch_internals import forget_generated_source, schema_of
@@ -31,19 +31,17 @@ _FOR_ANY_STRIDES = {
 }
 """A view that worked for the exporter can fail in another layout, or on another device."""
 
-_STORED_ARGUMENTS = ("fill_value", "max", "min", "s", "value")
-
 
 def build_module(
     graph: Graph, device: torch.device, precision: torch.dtype | None = None
 ) -> fx.GraphModule:
     """Call it as `module(*variables, *inputs)` for a tuple of the signature's outputs.
 
-    With a `precision`, pass float32 variables and inputs in that dtype. Outputs keep the
-    signature's dtypes. Each of the graph's nodes has its `name` and `layer` in `meta`.
+    With a `precision`, pass the variables that its plan names in that dtype. Inputs and outputs
+    keep the signature's dtypes. Each of the graph's nodes has its `name` and `layer` in `meta`.
     """
     mutations = find_mutations(graph)
-    builder = _Builder(graph.body, device, precision)
+    builder = _Builder(graph.body, device, precision, plan(graph) if precision else Plan())
     write_backs = []
     if mutations.needs_exported_strides:
         for value, variable in zip(graph.body.inputs, graph.variables, strict=False):
@@ -56,13 +54,6 @@ def build_module(
     outputs = builder.add_nodes()
     for pair in write_backs:
         builder.call(aten.copy_.default, *(builder.call(aten.detach.default, t) for t in pair))
-    if precision is not None:
-        outputs = [
-            builder.call(aten.to.dtype, output, torch.float32)
-            if port.dtype == "float32"
-            else output
-            for output, port in zip(outputs, graph.signature.outputs, strict=True)
-        ]
     return builder.module(tuple(outputs))
 
 
@@ -80,8 +71,11 @@ def written_variables(graph: Graph) -> set[str]:
 
 
 class _Builder:
-    def __init__(self, block: Block, device: torch.device, precision: torch.dtype | None) -> None:
-        self._block, self._device, self._precision = block, device, precision
+    def __init__(
+        self, block: Block, device: torch.device, precision: torch.dtype | None, lowering: Plan
+    ) -> None:
+        self._block, self._device = block, device
+        self._precision, self._lowering = precision, lowering
         self._graph = fx.Graph()
         self._attributes: dict[str, Any] = {}
         self.values: dict[str, fx.Node] = {}
@@ -102,8 +96,8 @@ class _Builder:
         for node in self._block.nodes:
             made = self._node(node)
             made.meta.update(name=node.name, layer=node.layer)
-            if node.default_float and self._precision is not None:
-                made = self.call(aten.to.dtype, made, self._precision)
+            if node.name in self._lowering.products or node.name in self._lowering.lookups:
+                made = self._cast(node, casts.raised, made, self._unlowered_operand(node))
             self.values[node.name] = made
         return [self._argument(output) for output in self._block.outputs]
 
@@ -128,8 +122,11 @@ class _Builder:
             raise InvalidGraph(f"fx cannot write a call of {node.op}; for random_, use randint")
         op = resolve_operator(node.op)
         given = {name: self._argument(argument) for name, argument in node.kwargs.items()}
-        if self._precision is not None:
-            given = {name: _within(self._precision, op, name, given[name]) for name in given}
+        if node.name in self._lowering.products:
+            for name in operands(node):
+                if not self._lowering.values.issuperset(nodes.references(node.kwargs[name])):
+                    lowering = given[name], self._precision, given.get("attn_mask")
+                    given[name] = self._cast(node, casts.lowered, *lowering)
         positional, keywords = bind(op, given, self._device)
         if check := value_checks.CHECKS.get(operators.family(node.op)):
             names = [parameter.name for parameter in schema_of(op).arguments]
@@ -137,25 +134,40 @@ class _Builder:
             self._graph.call_function(check, (), arguments).meta["layer"] = node.layer
         return self._graph.call_function(_FOR_ANY_STRIDES.get(op, op), positional, keywords)
 
+    def _unlowered_operand(self, node: Node) -> fx.Node | None:
+        if node.name in self._lowering.lookups:
+            return None
+        used = nodes.references(*(node.kwargs[name] for name in operands(node)))
+        return next((self.values[name] for name in used if name not in self._lowering.values), None)
+
+    def _cast(self, node: Node, cast: Callable[..., Any], *args: Any) -> fx.Node:
+        made = self.call(cast, *args)
+        made.meta["layer"] = node.layer
+        return made
+
     def _control_flow(self, node: Node) -> fx.Node:
         name = node.op.partition(".")[2]
         args: list[Any] = [
-            self._subgraph(argument, is_predicate=name == "while_loop" and position == 0)
+            self._subgraph(
+                argument,
+                self._lowering.blocks.get((node.name, position), Plan()),
+                is_predicate=name == "while_loop" and position == 0,
+            )
             if isinstance(argument, Block)
             else self._argument(argument)
             for position, argument in enumerate(node.args)
         ]
         if name == "wrap_with_autocast":
-            dtype, enabled, body, operands = args
-            args = [self._device.type, dtype, enabled, False, body, *operands]
+            dtype, enabled, body, passed = args
+            args = [self._device.type, dtype, enabled, False, body, *passed]
         elif name in ("cond", "while_loop"):
             args = [tuple(arg) if isinstance(arg, list) else arg for arg in args]
         elif name == "scan":
             args[-1] = tuple(args[-1])
         return self.call(getattr(torch.ops.higher_order, name), *args)
 
-    def _subgraph(self, block: Block, is_predicate: bool) -> fx.Node:
-        builder = _Builder(block, self._device, self._precision)
+    def _subgraph(self, block: Block, lowering: Plan, is_predicate: bool) -> fx.Node:
+        builder = _Builder(block, self._device, self._precision, lowering)
         outputs = builder.add_nodes()
         return self._attribute(
             builder.module(outputs[0] if is_predicate and outputs else tuple(outputs))
@@ -178,19 +190,8 @@ class _Builder:
                 return float(value)
             case nodes.Complex(real, imag):
                 return complex(self._argument(real), self._argument(imag))
-            case nodes.DType("float32") if self._precision is not None:
-                return self._precision
             case nodes.DType(name) | nodes.MemoryFormat(name):
                 return getattr(torch, name)
             case nodes.Device():
                 return self._device
         return argument
-
-
-def _within(precision: torch.dtype, op: Any, name: str, value: Any) -> Any:
-    """Caps a number that is stored as it is, or that stands for "as large as can be"."""
-    stored = name in _STORED_ARGUMENTS or op.overloadpacket is aten.where
-    largest = torch.finfo(precision).max
-    if isinstance(value, float) and (largest if stored else 1e30) < abs(value) < math.inf:
-        return math.copysign(min(abs(value), largest), value)
-    return value
