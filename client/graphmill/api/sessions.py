@@ -69,19 +69,22 @@ class AsyncSession(Handle, VariableCommands):
         example: Any = None,
         dynamic_shapes: Any = None,
         replace: bool = False,
+        check: bool = True,
         **options: Any,
     ) -> AsyncGraph:
         """Adds an `ExportedProgram`, a `.pt2` path, an `nn.Module` with `example`, or `"hf:NAME"`.
 
         The same call again gives the same graph. Another graph under that name is a `Conflict`
-        unless `replace`, which is atomic, new weights included.
+        unless `replace`, which is atomic, new weights included. A module is compared with its
+        graph, and refused if they differ, unless `check` is false.
         """
         check_name("graph", name)
-        request = await weights.upload_model(
-            self._link, model, options, example=example, dynamic_shapes=dynamic_shapes
+        request, notes = await weights.upload_model(
+            self._link, model, options, example=example, dynamic_shapes=dynamic_shapes, check=check
         )
         request.replace = bool(replace)
         info = await self._link.call(api.ADD_GRAPH, request, session=self.name, graph=name)
+        info.warnings += notes
         return self._added(info)
 
     async def copy_graph(self, /, name: str, new_name: str, **options: Any) -> AsyncGraph:

@@ -12,13 +12,15 @@ from graphmill_models.errors import InvalidGraph
 __all__ = ["Converted", "convert"]
 
 
-def convert(model: object, *, example: Any = None, dynamic_shapes: Any = None) -> Converted:
+def convert(
+    model: object, *, example: Any = None, dynamic_shapes: Any = None, check: bool = True
+) -> Converted:
     """Converts an `ExportedProgram`, the path of a `.pt2` file, or a module with an example."""
     torch = sys.modules.get("torch")
     if torch and isinstance(model, torch.nn.Module):
         from graphmill.convert.modules import convert_module
 
-        return convert_module(model, example, dynamic_shapes)
+        return convert_module(model, example, dynamic_shapes, check)
     if example is not None or dynamic_shapes is not None:
         raise InvalidGraph(
             "example and dynamic_shapes apply only to an nn.Module; got them with "

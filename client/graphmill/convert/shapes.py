@@ -1,10 +1,12 @@
 """From an export's symbols, ranges and guards to a signature's sizes and conditions."""
 
 import re
+from functools import partial, reduce
 from typing import NamedTuple
 
 from graphmill.convert import formulas
-from graphmill.convert.exports import Export, Range, SymInt, TensorMeta, dtype_name
+from graphmill.convert.blocks import value_name
+from graphmill.convert.exports import Call, Export, Range, SymInt, TensorMeta, dtype_name
 from graphmill.convert.trees import Leaf, Path
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph.expressions import (
@@ -35,7 +37,7 @@ class Shapes:
     """Names each dynamic size after the first axis that has it, as in `x.shape[0]`."""
 
     def __init__(self, export: Export, inputs: list[Input]) -> None:
-        self._ranges = export.ranges
+        self._body, self._ranges = export.body, export.ranges
         self._symbols: dict[str, Expression] = {}
         self._sizes: dict[str, Size] = {}
         self._conditions: list[Expression] = []
@@ -48,7 +50,8 @@ class Shapes:
                 self._conditions.append(self._guard(guard))
 
     def signature(self, outputs: list[Port]) -> Signature:
-        guards = [guard for guard in self._needed() if self._sizes.keys() >= set(names(guard))]
+        norms = dict.fromkeys(filter(None, map(self._several_values, self._body.nodes)))
+        guards = [g for g in (*self._needed(), *norms) if self._sizes.keys() >= set(names(g))]
         return Signature(self.inputs, outputs, self._sizes, guards)
 
     def conditions_on_values(self) -> list[Expression]:
@@ -140,13 +143,33 @@ class Shapes:
     def _output_size(self, size: SymInt) -> int | str:
         if size.as_expr is None:
             return size.as_int
+        formula = self._in_input_sizes(size)
+        return UNKNOWN_SIZE if formula is None else text(formula)
+
+    def _in_input_sizes(self, size: SymInt) -> Expression | None:
+        """None for a size that depends on values."""
+        if size.as_expr is None:
+            return size.as_int
         try:
             formula = formulas.parse(size.as_expr.expr_str)
         except formulas.Unreadable:
-            return UNKNOWN_SIZE
-        if not self._symbols.keys() >= set(names(formula)):
-            return UNKNOWN_SIZE
-        return text(substitute(formula, self._symbols))
+            return None
+        known = self._symbols.keys() >= set(names(formula))
+        return substitute(formula, self._symbols) if known else None
+
+    def _several_values(self, node: Call) -> Expression | None:
+        """What a norm needs to take statistics. Torch checks it in Python, so export loses it."""
+        given = {argument.name: argument.arg for argument in node.inputs}
+        by_batch = "batch_norm" in node.target and given.get("training") == {"as_bool": True}
+        if not by_batch and given.get("use_input_stats") != {"as_bool": True}:
+            return None
+        meta = self._body.tensor_values.get(value_name(given.get("input")) or "")
+        sizes = meta.sizes[:by_batch] + meta.sizes[2:] if meta else []
+        varying = [self._in_input_sizes(size) for size in sizes if size.as_int != 1]
+        known = [size for size in varying if size is not None and not isinstance(size, int)]
+        if not known or len(known) < len(varying):
+            return None
+        return call(">", reduce(partial(call, "*"), known), 1)
 
     def _guard(self, code: str) -> Expression:
         try:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -13,7 +13,7 @@ from graphmill.convert.shapes import Input, Shapes
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import graphs, validation
 from graphmill_models.graph.expressions import Expression, FunctionCall, text
-from graphmill_models.graph.graphs import Graph, Variable
+from graphmill_models.graph.graphs import Graph, Variable, WrongGradients
 from graphmill_models.graph.nodes import Argument, DType, Node, Ref
 from graphmill_models.graph.signatures import Port
 from graphmill_models.tensors import digest
@@ -43,6 +43,8 @@ class Converted:
     graph: Graph
     weights: dict[str, Callable[[], memoryview]]
     """For each variable, a function that reads its row-major bytes."""
+    warnings: list[str] = field(default_factory=list)
+    wrong_gradients: list[WrongGradients] = field(default_factory=list)
 
 
 def translate(export: Export) -> Converted:

@@ -23,9 +23,15 @@ Source = Mapping[str, Callable[[], Any]]
 
 
 async def upload_model(
-    link: Link, model: Any, options: Mapping[str, Any], *, example: Any, dynamic_shapes: Any
-) -> AddGraph:
-    """Converts a model and uploads what the scheduler lacks of it."""
+    link: Link,
+    model: Any,
+    options: Mapping[str, Any],
+    *,
+    example: Any,
+    dynamic_shapes: Any,
+    check: bool,
+) -> tuple[AddGraph, list[str]]:
+    """Converts a model and uploads what the scheduler lacks of it. Gives its warnings too."""
     from graphmill import hf
     from graphmill.convert import Converted, convert
 
@@ -40,12 +46,16 @@ async def upload_model(
     if isinstance(model, hf.HubModel):
         model, codec, options = model.converted, model.codec, {**model.options, **options}
     if not isinstance(model, Converted):
-        export = partial(convert, model, example=example, dynamic_shapes=dynamic_shapes)
+        export = partial(
+            convert, model, example=example, dynamic_shapes=dynamic_shapes, check=check
+        )
         model = await link.offload(export)
     weights = await upload_lazily(link, model.weights)
     data = memoryview(graphs.encode(model.graph))
     graph = (await upload_lazily(link, {"graph": lambda: data}))["graph"]
-    return AddGraph(graph, weights, parse_options(GraphOptions, options), codec=codec)
+    chosen = parse_options(GraphOptions, options)
+    request = AddGraph(graph, weights, chosen, codec=codec, wrong_gradients=model.wrong_gradients)
+    return request, model.warnings
 
 
 async def upload_values(link: Link, source: Source, known: Mapping[str, VariableInfo]) -> Tensors:

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from graphmill_models.api.basics import Empty, PageSize, Request
 from graphmill_models.api.routes import Route
+from graphmill_models.graph.graphs import WrongGradients
 from graphmill_models.graph.signatures import Signature
 from graphmill_models.ids import Name, Text
 from graphmill_models.jobs import Dump
@@ -65,6 +66,8 @@ class AddGraph(Request):
     options: GraphOptions = GraphOptions()
     replace: bool = False
     codec: Notes = {}
+    wrong_gradients: list[WrongGradients] = []
+    """The variables that neither it nor a copy may train."""
 
 
 class CopyGraph(Request):

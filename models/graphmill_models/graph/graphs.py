@@ -40,6 +40,14 @@ class Graph(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     body: Block
 
 
+class WrongGradients(Struct, frozen=True, forbid_unknown_fields=True):
+    """Variables whose gradients of one output are not the module's, as the client found."""
+
+    loss: str
+    variables: list[str]
+    reason: str
+
+
 def encode(graph: Graph) -> bytes:
     """Equal graphs give equal bytes, so a graph is known by their digest."""
     return msgspec.json.encode(graph, order="deterministic")
@@ -98,6 +106,23 @@ def dropout_is_off(graph: Graph) -> bool:
     """Whether the model has dropout, and was exported with all of it in evaluation mode."""
     dropouts = list(filter(_is_dropout, graph.body.walk()))
     return bool(dropouts) and not any(map(_draws, dropouts))
+
+
+def left_in_training(graph: Graph) -> list[str]:
+    """The dropout and BatchNorm layers that were exported in training mode, described."""
+    found = []
+    for node in graph.body.walk():
+        where = f" in layer {node.layer!r}" if node.layer else ""
+        if _is_dropout(node) and _draws(node):
+            found.append(f"dropout{where}")
+        # Without running statistics, a BatchNorm is the same in either mode.
+        elif (
+            "batch_norm" in node.op
+            and node.kwargs.get("training")
+            and node.kwargs.get("running_mean")
+        ):
+            found.append(f"BatchNorm{where}")
+    return list(dict.fromkeys(found))
 
 
 def _is_dropout(node: Node) -> bool:

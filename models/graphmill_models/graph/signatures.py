@@ -26,6 +26,11 @@ class Port(Struct, frozen=True):
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
+    @property
+    def is_number(self) -> bool:
+        """Whether it is one floating-point number, as a loss must be."""
+        return "float" in self.dtype and all(size == 1 for size in self.shape)
+
 
 class Size(Struct, frozen=True, omit_defaults=True):
     """A dynamic size of the inputs. Axes that have the same one must be equal."""

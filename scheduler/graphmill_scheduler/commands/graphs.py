@@ -29,6 +29,10 @@ _DROPOUT_OFF = (
     "this training graph was exported in evaluation mode, so its dropout is off for good. "
     "Call model.train() before exporting it"
 )
+_LEFT_IN_TRAINING = (
+    "this graph has no optimizer, but was exported in training mode ({}), so an input's answer "
+    "varies from job to job. For inference, call model.eval() before exporting it"
+)
 _ONE_SEED = (
     "with a seed on the graph or its session, every step draws the same random numbers, such as "
     "dropout's mask. Give each step its own, as in submit_many(batches, seed=range(len(batches)))"
@@ -39,7 +43,9 @@ def add(
     tx: Transaction, tenant: str, name: str, graph: str, request: AddGraph, parsed: graphs.Graph
 ) -> GraphInfo:
     session = sessions.find_open(tx, tenant, name)
-    upload = policy.summarise(parsed, request.graph, request.weights, request.codec)
+    upload = policy.summarise(parsed, request)
+    if corrected := _corrected(tx, session, graph, upload, request.options, parsed):
+        return _install(tx, session, graph, corrected)
     if same := _already_there(tx, session, graph, upload, request.options, request.replace):
         return _info(tx, same)
     chosen = policy.resolve(upload, request.options, sessions.own_options(session))
@@ -99,7 +105,7 @@ def _already_there(
     parts = {
         "operations": stored.upload.graph == upload.graph,
         "weights": stored.upload.weights == upload.weights,
-        "options": replace(stored.given, variables=None) == replace(given, variables=None),
+        "options": _same_options(stored.given, given),
     }
     if all(parts.values()):
         return graph
@@ -110,6 +116,27 @@ def _already_there(
             "Pass replace=True to replace it, or choose another name"
         )
     return None
+
+
+def _corrected(
+    tx: Transaction,
+    session: Session,
+    name: str,
+    upload: Upload,
+    given: GraphOptions,
+    parsed: graphs.Graph,
+) -> Definition | None:
+    """The stored graph's definition brought up to date, if this is the same call made again."""
+    if (graph := tx.named(Graph, "session", session.id, name)) is None:
+        return None
+    stored = definitions.of(tx, graph.revision)
+    if _same_options(stored.given, given) and policy.corrects(upload, parsed, stored.upload):
+        return policy.define(name, upload, given, stored.options, stored.bindings)
+    return None
+
+
+def _same_options(first: GraphOptions, second: GraphOptions) -> bool:
+    return replace(first, variables=None) == replace(second, variables=None)
 
 
 def _existing(tx: Transaction, session: Session) -> dict[str, sharing.Existing]:
@@ -170,6 +197,8 @@ def _install(
     info = _info(tx, graph)
     if definition.training and definition.upload.dropout_is_off:
         info.warnings.append(_DROPOUT_OFF)
+    if not definition.training and (layers := definition.upload.left_in_training):
+        info.warnings.append(_LEFT_IN_TRAINING.format(", ".join(layers)))
     if definition.training and definition.options.seed is not None:
         info.warnings.append(_ONE_SEED)
     return info

@@ -7,9 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from graphmill_models import options
+from graphmill_models.api.sessions import AddGraph
 from graphmill_models.errors import InvalidGraph, InvalidInput
-from graphmill_models.graph import graphs, optimizers
-from graphmill_models.graph.graphs import Variable
+from graphmill_models.graph import graphs, optimizers, precision
+from graphmill_models.graph.graphs import Variable, WrongGradients
 from graphmill_models.graph.optimizers import ParameterGroup, Training
 from graphmill_models.graph.signatures import Signature
 from graphmill_models.options import GraphOptions, SessionOptions
@@ -31,6 +32,16 @@ class Upload(Struct, frozen=True):
     """The paths of its modules, and of the modules around those."""
     dropout_is_off: bool
     codec: dict[str, str]
+    left_in_training: list[str] = []
+    """The first few of its dropout and BatchNorm layers that are in training mode."""
+    wrong_gradients: list[WrongGradients] = []
+    lowered: frozenset[str] | None = None
+    """The variables that a lower precision lowers. None in what version 0.1 stored."""
+
+    def lowers(self, variable: Variable) -> bool:
+        if self.lowered is None:
+            return variable.kind == "parameter" and variable.dtype == "float32"
+        return variable.name in self.lowered
 
 
 class Definition(Struct, frozen=True):
@@ -49,22 +60,40 @@ class Definition(Struct, frozen=True):
         return [self.bindings[name] for group in groups for name in group.variables]
 
 
-def summarise(
-    graph: graphs.Graph, blob: Digest, weights: dict[str, Digest], codec: dict[str, str]
-) -> Upload:
-    if odd := weights.keys() ^ {variable.name for variable in graph.variables}:
+def summarise(graph: graphs.Graph, request: AddGraph) -> Upload:
+    if odd := request.weights.keys() ^ {variable.name for variable in graph.variables}:
         raise InvalidGraph(f"expected one weight a variable; they differ in {globs.sample(odd)}")
     paths = [layer.split(".") for layer in {node.layer for node in graph.body.walk()}]
     return Upload(
-        blob,
+        request.graph,
         graph.signature,
         graph.variables,
-        weights,
+        request.weights,
         frozenset(graphs.convolution_weights(graph)),
         frozenset(".".join(path[: end + 1]) for path in paths for end in range(len(path))),
         graphs.dropout_is_off(graph),
-        codec,
+        request.codec,
+        graphs.left_in_training(graph)[:3],
+        request.wrong_gradients,
+        precision.plan(graph).variables,
     )
+
+
+def corrects(upload: Upload, graph: graphs.Graph, stored: Upload) -> bool:
+    """Whether this is the stored model again, but with other findings about it.
+
+    The comparison with its module may have been skipped on one side. Or version 0.1 stored it,
+    which fixed an LSTM's length and let some wrong sizes of 1 through.
+    """
+    if upload.weights != stored.weights:
+        return False
+    if upload.graph == stored.graph:
+        return upload.wrong_gradients != stored.wrong_gradients
+    if stored.lowered is not None or upload.signature.example() != stored.signature.example():
+        return False
+    body = precision.unmarked(graph.body)
+    as_then = msgspec.structs.replace(graph, signature=stored.signature, body=body)
+    return digest(graphs.encode(as_then)) == stored.graph
 
 
 def session_name(name: str, chosen: GraphOptions) -> str:
@@ -123,7 +152,7 @@ def define(
     training = _training(name, upload, chosen, bindings) if chosen.optimizer is not None else None
     halved = chosen.precision != "exact" and training is None
     sizes = {
-        bindings[v.name]: v.nbytes // 2 if halved and v.dtype == "float32" else v.nbytes
+        bindings[v.name]: v.nbytes // 2 if halved and upload.lowers(v) else v.nbytes
         for v in upload.variables
     }
     memory = sum(sizes.values())
@@ -160,6 +189,12 @@ def _training(
     layout = (optimizer, [[shapes[n] for n in group.variables] for group in groups])
     trainer = f"{name}-{digest(msgspec.json.encode(layout))[:12]}"
     loss = _loss(upload.signature, chosen.loss)
+    for fault in upload.wrong_gradients:
+        if fault.loss == loss and (wrong := set(trainable).intersection(fault.variables)):
+            raise InvalidGraph(
+                f"the graph would train {globs.sample(sorted(wrong))} with other gradients than "
+                f"its module's: {fault.reason}"
+            )
     return Training(
         trainer, optimizer, arguments, groups, loss, chosen.clip_norm, chosen.accumulate or 1
     )
@@ -188,6 +223,6 @@ def _loss(signature: Signature, name: str | None) -> str:
     if name not in outputs:
         raise InvalidGraph(f"say which output to minimise with loss=; they are {list(outputs)}")
     port = outputs[name]
-    if "float" not in port.dtype or any(size != 1 for size in port.shape):
+    if not port.is_number:
         raise InvalidGraph(f"the loss must be one floating-point number; {name!r} is {port}")
     return name

@@ -14,6 +14,8 @@ class Use(Struct, frozen=True):
     changes: int
     convolution_weight: bool
     written: bool
+    lowered: bool
+    """Whether the graph would hold it in a lower precision, if it asked for one."""
 
 
 def wanted(use: Use, options: GraphOptions) -> Format:
@@ -23,7 +25,7 @@ def wanted(use: Use, options: GraphOptions) -> Format:
     elif use.convolution_weight and not use.written and options.optimizer is None:
         layout = "channels_last"
     lower = PRECISION_DTYPES.get(options.precision or "exact")
-    return Format(layout, lower if lower and use.dtype == "float32" else use.dtype)
+    return Format(layout, lower if lower and use.lowered else use.dtype)
 
 
 def changes(uses: dict[str, Use], options: GraphOptions, limit: int) -> dict[str, Format]:

@@ -110,6 +110,7 @@ def format_changes(tx: Transaction, session: Session, graph: Graph) -> dict[str,
             variable.changes,
             declared.name in definition.upload.convolution_weights,
             variable.written,
+            definition.upload.lowers(declared),
         )
     limit = sessions.setting(session, "max_format_changes")
     return formats.changes(uses, definition.options, limit)

@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.utils._pytree import tree_map
 
 from graphmill.convert import convert
 from graphmill_models.errors import InvalidGraph, InvalidInput
 from graphmill_models.graph import graphs
-from tests.exported import Built, Function, assert_matches
+from tests.exported import Built, Function, assert_matches, flat_tensors
 
 
 def shapes(converted):
@@ -103,6 +104,7 @@ def test_the_module_and_the_random_state_are_left_as_they_were(training):
     ("model", "example", "message"),
     [
         (nn.ReLU(), None, "needs example="),
+        (nn.LazyLinear(2), torch.ones(2), "Run the module once"),
         (nn.ReLU(), (torch.ones(2), torch.ones(2)), r"ReLU.forward, which takes \['input'\]"),
         (nn.ReLU(), np.array(["text"]), "expected numbers"),
         (Function(lambda _, x: x if x.sum() > 0 else -x), torch.ones(2), "torch.cond"),
@@ -113,3 +115,76 @@ def test_the_module_and_the_random_state_are_left_as_they_were(training):
 def test_a_model_and_example_that_do_not_fit_are_refused(model, example, message):
     with pytest.raises(InvalidGraph, match=message):
         convert(model, example=example)
+
+
+@pytest.mark.parametrize("given_state", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 5, 2, batch_first=True, dropout=0.5, bidirectional=True),
+        lambda: nn.LSTM(4, 5, proj_size=2),
+        lambda: nn.GRU(4, 5, 2, bias=False, bidirectional=True),
+        lambda: nn.RNN(4, 5, nonlinearity="relu", batch_first=True),
+    ],
+)
+def test_a_recurrent_layer_takes_any_length_and_has_pytorchs_gradients(make, given_state):
+    rnn = make()
+
+    def arguments(*shape):
+        x = torch.randn(*shape, 4)
+        return (x, tree_map(torch.Tensor.detach, rnn(x)[1])) if given_state else (x,)
+
+    built = Built(convert(rnn, example=arguments(3, 6)))
+    for shape in ((2, 9), (1, 1), (7, 1), (1, 4)):
+        assert_matches(built, rnn, *arguments(*shape))
+    inputs, weights = arguments(5, 8), [v.requires_grad_() for v in built.variables.values()]
+    torch.manual_seed(0)
+    got = torch.autograd.grad(built(*flat_tensors(inputs))[0].sum(), weights)
+    torch.manual_seed(0)
+    torch.testing.assert_close(got, torch.autograd.grad(rnn(*inputs)[0].sum(), [*rnn.parameters()]))
+
+
+def test_a_peft_decoder_exports_as_it_comes():
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.1, init_lora_weights=False)
+    model = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora).train()
+    ids = torch.randint(9, (2, 5))
+    converted = convert(model, example={"input_ids": ids, "labels": ids})
+    assert (converted.warnings, converted.wrong_gradients) == ([], [])
+    assert model.config.use_cache
+    ids = torch.randint(9, (3, 7))
+    torch.manual_seed(0)
+    loss, _ = Built(converted)(ids, ids)
+    torch.manual_seed(0)
+    torch.testing.assert_close(loss, model(input_ids=ids, labels=ids).loss)
+
+
+@pytest.mark.parametrize(
+    ("function", "refused", "taken"),
+    [
+        (lambda x: x.sum(1) if x.shape[1] > 1 else -x[:, 0], (3, 1), (1, 2)),
+        (lambda x: x[:, :2].sum(1) / x[:, :2].shape[1], (3, 1), (1, 3)),
+        (lambda x: x + 1 if x.numel() == 1 else x, (1, 1), (1, 2)),
+        (
+            lambda x: nn.functional.batch_norm(x.sum(1, True), None, None, training=True),
+            (1, 4),
+            (2, 1),
+        ),
+    ],
+)
+def test_a_size_of_1_is_refused_only_where_the_module_treats_it_apart(function, refused, taken):
+    model = Function(lambda _, x: function(x))
+    built = Built(convert(model, example=torch.randn(3, 4)))
+    assert_matches(built, model, torch.randn(taken))
+    with pytest.raises(InvalidInput):
+        built(torch.randn(refused))
+
+
+def test_a_module_made_and_added_in_inference_mode_is_taken():
+    with torch.inference_mode():
+        model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)).eval()
+        assert_matches(Built(convert(model, example=torch.ones(2, 4))), model, torch.randn(3, 4))
