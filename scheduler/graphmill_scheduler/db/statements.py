@@ -1,7 +1,7 @@
 """Statements, written once in SQLAlchemy Core and compiled once for each kind of database.
 
-Their text then goes straight to the driver's cursor. SQLAlchemy's own `execute` would spend several
-times as long on a statement as SQLite does, and a job needs dozens.
+Their text then goes straight to the driver's cursor. A small query takes 2 µs that way, and 22
+through SQLAlchemy's own `execute`. A lone job runs about 50, so that would add a millisecond.
 
 A constant in a statement is compiled into its text, so that the planner can match it to a partial
 index. Only a `param` is bound when the statement runs:
