@@ -41,6 +41,9 @@ class Watch:
     def cancelled(self, job):
         return job in self.unwanted
 
+    def holding_device(self):
+        return nullcontext()
+
     def running(self, jobs):
         self.batches.append([job.id for job in jobs])
         return nullcontext()

@@ -78,6 +78,8 @@ class Task(Struct, omit_defaults=True):
     writes: bool = False
     """Its jobs run one by one, in order, and each that succeeds is the next write."""
     jobs: list[Work] = []
+    inspect_only: bool = False
+    """A first build that only reports what the graph writes, so that any worker can do it."""
 
 
 class Format(Struct, frozen=True):
@@ -224,6 +226,8 @@ class Orders(Struct):
 class Farewell(Struct):
     crashed: bool
     reason: str
+    task: int | None = None
+    """The task that held the device. None if none did, or the worker is too old to say."""
 
 
 class Compiled(Struct):

@@ -233,3 +233,29 @@ def test_an_overflow_fails_its_job_and_still_gives_the_dump(session):
     (outcome,) = graph.submit(graph.work(-X, dump=Dump(overflow=True))).outcomes
     assert "aten.log" in outcome.error.error
     assert outcome.dump
+
+
+def inspected(session, graph):
+    task = session.task("build", [Work(next(session.store.ids))], graph.revision)
+    return session.perform(replace(task, inspect_only=True))
+
+
+@pytest.mark.parametrize("optimizer", [None, {"name": "SGD", "lr": 0.1}])
+def test_inspection_finds_a_builds_writes_on_a_worker_with_no_room(store, session, optimizer):
+    converted = exported(nn.BatchNorm1d(4), torch.randn(3, 4))
+    graph = session.add(converted, writes=True, optimizer=optimizer, prefix="norm.")
+    expected = graph.build().written
+    assert ("norm.running_mean" in expected, "norm.bias" in expected) == (True, bool(optimizer))
+    session.executor, store.state_fetches = store.executor(budget=1), 0
+    store.reads.clear()
+    report = inspected(session, graph)
+    assert (statuses(report), report.written) == (["succeeded"], expected)
+    assert (session.executor.contexts(), store.state_fetches) == ([], 0)
+    assert list(store.reads) == [store.revisions[graph.revision].graph]
+
+
+def test_inspection_of_a_lost_graph_fails_and_names_the_blob(store, session):
+    graph = session.add(linear()[1])
+    del store.blobs[session.tenant, (blob := store.revisions[graph.revision].graph)]
+    report = inspected(session, graph)
+    assert (statuses(report), report.damaged, report.written) == (["failed"], [blob], None)

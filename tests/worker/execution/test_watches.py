@@ -14,7 +14,8 @@ def clock(monkeypatch):
 
 
 def watching(*jobs, writes=False):
-    return watches.Watch(Task(1, "run", "acme", 1, "s", 0, 0, 0, 1, writes, list(jobs)))
+    task = Task(1, "run", "acme", 1, "s", 0, 0, 0, 1, writes, list(jobs))
+    return watches.Watch(task, lambda _: None)
 
 
 def statuses(watch, now):

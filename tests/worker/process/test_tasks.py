@@ -18,7 +18,7 @@ class Bench:
     def __init__(self, perform, refusals=0):
         self.perform, self.refusals = partial(perform, self), refusals
         self.reports, self.released = [], []
-        self.tasks = Tasks(self, self)
+        self.tasks = Tasks(self, self, lambda _: None)
 
     def send(self, jobs=1, kind="run", writes=False):
         task = Task(7, kind, "acme", 3, "s", 0, 0, 0, 1, writes, [Work(n) for n in range(jobs)])

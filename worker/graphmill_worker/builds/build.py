@@ -41,9 +41,7 @@ class Build:
         self.output_names = [port.name for port in self.signature.outputs]
         self.random = graphs.is_random(graph)
         self.training = _session_training(revision)
-        self.mutated = {revision.bindings[name] for name in written_variables(graph)}
-        """What the graph itself changes, as opposed to its optimiser."""
-        self.trained = set(_trained_names(self.training)) if self.training else set()
+        self.mutated, self.trained = writes_of(revision, graph)
         self.written = self.mutated | self.trained
 
         self._lower = PRECISION_DTYPES.get(options.precision or "exact")
@@ -151,6 +149,15 @@ class Build:
         return names | {self._lower} if self._lower else names
 
 
+def writes_of(revision: Revision, graph: Graph) -> tuple[set[str], set[str]]:
+    """The session's variables that the graph itself changes, and those that its optimiser does."""
+    groups = revision.training.groups if revision.training else []
+    return (
+        {revision.bindings[name] for name in written_variables(graph)},
+        {revision.bindings[name] for group in groups for name in group.variables},
+    )
+
+
 def _session_training(revision: Revision) -> Training | None:
     """A revision's training, with its groups under the session's names."""
     if (training := revision.training) is None:
@@ -161,7 +168,3 @@ def _session_training(revision: Revision) -> Training | None:
         if group.variables
     ]
     return replace(training, groups=groups)
-
-
-def _trained_names(training: Training) -> list[str]:
-    return [name for group in training.groups for name in group.variables]

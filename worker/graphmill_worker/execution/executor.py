@@ -20,7 +20,7 @@ from graphmill_worker.data.upstream import Upstream
 from graphmill_worker.devices.events import EventManager
 from graphmill_worker.devices.interface import Device, DevicePoisoned
 from graphmill_worker.execution.calls import OpRunner
-from graphmill_worker.execution.loading import Built, Loader
+from graphmill_worker.execution.loading import Built, Loader, inspect
 from graphmill_worker.execution.outcomes import TaskStopped, combined, split_cancelled
 from graphmill_worker.execution.reads import ReadRunner
 from graphmill_worker.execution.runtime import Runtime
@@ -60,12 +60,16 @@ class Executor:
     def perform(self, task: Task, watch: Watch) -> list[Outcome]:
         """Takes a task to its report, and returns the outcomes that were reported."""
         if task.kind == "checkpoint":
-            self._checkpoint(task)
+            self._checkpoint(task, watch)
             return []
+        if task.inspect_only:
+            report = inspect(self._upstream, task)
+            self._report(task, Stored(report, complete=True))
+            return report.outcomes
         fetched = self._fetch(task)
         committed = False
         try:
-            with self._holding_device(task.session):
+            with self._holding_device(task.session), watch.holding_device():
                 session = self._memory.use(task)
                 built = self._build(task, session, fetched.jobs)
                 computed = self._compute(task, session, built.build, fetched.jobs, watch)
@@ -150,9 +154,9 @@ class Executor:
                 if session.last_write_id is None:
                     session.drop_state()
 
-    def _checkpoint(self, task: Task) -> None:
+    def _checkpoint(self, task: Task, watch: Watch) -> None:
         """Copies the unsaved writes to the host, and uploads them while the device goes on."""
-        with self._holding_device(task.session):
+        with self._holding_device(task.session), watch.holding_device():
             snapshot, report = self._snapshot(task, self._memory.use(task))
         save = snapshot.commit(self._upstream) if snapshot else None
         self._upstream.report(task.id, report)

@@ -4,13 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphmill_models.api.protocol import LoggedWrite, Outcome, Report, State, Task
+from graphmill_models.api.protocol import LoggedWrite, Outcome, Report, Revision, State, Task, Work
 from graphmill_models.errors import Failure, JobFailed, Unavailable
 from graphmill_models.graph import validation
+from graphmill_models.graph.graphs import Graph
 from graphmill_models.ids import job_id
 from graphmill_models.limits import size_text
 from graphmill_models.tensors import Digest
-from graphmill_worker.builds.build import Build
+from graphmill_worker.builds.build import Build, writes_of
 from graphmill_worker.builds.compiler import Compiler
 from graphmill_worker.data.tensors import Job
 from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Upstream
@@ -58,9 +59,7 @@ class Loader:
             raise
         except Exception as error:
             self._device.check(error)
-            failure = Failure(describe(error))
-            outcomes = [Outcome(job.work.id, "failed", error=failure) for job in jobs]
-            return Built(None, combined([report, Report(outcomes, damaged=_damaged(error))]))
+            return Built(None, combined([report, _all_failed([job.work for job in jobs], error)]))
         report.loading += seconds
         # Every time, since the report of the task that built it may never have been accepted.
         report.written = sorted(build.written)
@@ -110,9 +109,7 @@ class Loader:
         return Report()
 
     def _build(self, session: Session, revision_id: int) -> Build:
-        revision = self._upstream.revision(revision_id)
-        data = self._upstream.read(session.tenant, revision.graph)
-        graph = validation.parse(bytes(data), plugins.operators())
+        revision, graph = _fetch_graph(self._upstream, session.tenant, revision_id)
         build = Build(
             session.tenant, revision, graph, session.resident, self._device, self._compiler
         )
@@ -196,6 +193,31 @@ class Loader:
             "outputs than were committed. Replay is bit-equal only with the same architecture, "
             "torch version and thread count, and deterministic kernels"
         )
+
+
+def inspect(upstream: Upstream, task: Task) -> Report:
+    """What a task's graph writes. That is read off its nodes, so it needs no device or variable."""
+    assert task.revision is not None
+    try:
+        mutated, trained = writes_of(*_fetch_graph(upstream, task.tenant, task.revision))
+    except _NOT_THE_JOBS_FAULT:
+        raise
+    except Exception as error:
+        return _all_failed(task.jobs, error)
+    outcomes = [Outcome(work.id, "succeeded") for work in task.jobs]
+    return Report(outcomes, written=sorted(mutated | trained))
+
+
+def _fetch_graph(upstream: Upstream, tenant: str, revision_id: int) -> tuple[Revision, Graph]:
+    revision = upstream.revision(revision_id)
+    data = upstream.read(tenant, revision.graph)
+    return revision, validation.parse(bytes(data), plugins.operators())
+
+
+def _all_failed(works: Sequence[Work], error: Exception) -> Report:
+    failure = Failure(describe(error))
+    outcomes = [Outcome(work.id, "failed", error=failure) for work in works]
+    return Report(outcomes, damaged=_damaged(error))
 
 
 def _has_trainer(session: Session, build: Build) -> bool:

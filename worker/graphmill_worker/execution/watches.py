@@ -1,7 +1,7 @@
 """Watches one task from outside, for cancelled jobs and for batches that run too long."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -26,8 +26,8 @@ class Interruption(NamedTuple):
 
 
 class Watch:
-    def __init__(self, task: Task) -> None:
-        self._writes = task.writes
+    def __init__(self, task: Task, note_holder: Callable[[int | None], None]) -> None:
+        self._task, self._writes, self._note_holder = task.id, task.writes, note_holder
         self._jobs = {job.id for job in task.jobs}
         self._cancelled_at: dict[int, float] = {}
         self._spent: dict[int, float] = {}
@@ -39,6 +39,14 @@ class Watch:
 
     def cancelled(self, job_id: int) -> bool:
         return job_id in self._cancelled_at
+
+    @contextmanager
+    def holding_device(self) -> Iterator[None]:
+        self._note_holder(self._task)
+        try:
+            yield
+        finally:
+            self._note_holder(None)
 
     @contextmanager
     def running(self, jobs: Sequence[Work]) -> Iterator[None]:

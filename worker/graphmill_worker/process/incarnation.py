@@ -24,6 +24,7 @@ from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
 from graphmill_worker.supervision import scratch
 from graphmill_worker.supervision.exits import DRAIN_SIGNAL, Exit, leave
+from graphmill_worker.supervision.holder import DeviceHolder
 
 if TYPE_CHECKING:
     from graphmill_worker.execution.executor import Executor
@@ -36,8 +37,8 @@ log = logging.getLogger("graphmill_worker.process")
 
 
 class Process:
-    def __init__(self, settings: WorkerSettings, worker_id: str) -> None:
-        self._settings, self._id = settings, worker_id
+    def __init__(self, settings: WorkerSettings, worker_id: str, holder: DeviceHolder) -> None:
+        self._settings, self._id, self._holder = settings, worker_id, holder
         self._leave_by = math.inf
         self._terminations = 0
 
@@ -74,7 +75,7 @@ class Process:
             leave(Exit.RESTART, str(error))
         except Error as error:
             leave(Exit.REFUSED, str(error))
-        tasks = Tasks(executor, link)
+        tasks = Tasks(executor, link, self._holder.set)
         heartbeats = Heartbeats(self._settings, self._id, welcome, executor, tasks)
 
         def run_task(task_id: int, payload: str | None) -> None:
@@ -163,8 +164,11 @@ def _registration(executor: "Executor", device: str, arch: str, budget: int) -> 
     )
 
 
-def main(worker_id: str, device: str, workers_on_device: str, supervisor: str) -> NoReturn:
+def main(
+    worker_id: str, device: str, workers_on_device: str, supervisor: str, holder: str
+) -> NoReturn:
     settings = WorkerSettings.from_environment()
     logs.configure(settings.log_format, settings.log_level, [settings.token], worker=worker_id)
     scratch.claim()
-    Process(settings, worker_id).run(device, int(workers_on_device), int(supervisor))
+    process = Process(settings, worker_id, DeviceHolder(int(holder)))
+    process.run(device, int(workers_on_device), int(supervisor))

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import msgspec
 
@@ -27,8 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class Tasks:
-    def __init__(self, executor: Executor, link: SchedulerLink) -> None:
-        self._executor, self._link = executor, link
+    def __init__(
+        self, executor: Executor, link: SchedulerLink, note_holder: Callable[[int | None], None]
+    ) -> None:
+        self._executor, self._link, self._note_holder = executor, link, note_holder
         self._lock = threading.Lock()
         self._held: dict[int, Watch | None] = {}
         self._reported: deque[int] = deque(maxlen=_REMEMBERED)
@@ -51,6 +53,8 @@ class Tasks:
             leave(Exit.CRASHED, f"the device is of no more use: {error}")
         except Exception:
             log.exception("a task could be neither run nor failed", extra={"task": task_id})
+            # Whichever task is computing meanwhile is not to blame.
+            self._note_holder(task_id)
             leave(Exit.CRASHED, "giving its jobs back to the scheduler")
         finally:
             del self._held[task_id]
@@ -70,7 +74,7 @@ class Tasks:
                     leave(Exit.RESTART, f"restarting, since {interruption.reason}")
 
     def _perform(self, task: Task) -> None:
-        watch = self._held[task.id] = Watch(task)
+        watch = self._held[task.id] = Watch(task, self._note_holder)
         try:
             outcomes = self._executor.perform(task, watch)
         except (LeaseLost, DevicePoisoned):

@@ -18,6 +18,7 @@ from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
 from graphmill_worker.supervision import exits, pinning, scratch
 from graphmill_worker.supervision.exits import Exit
+from graphmill_worker.supervision.holder import new_holder
 
 _HEALTHY_SECONDS = 10.0
 """A process that lived this long is replaced at once. Each shorter life doubles the wait."""
@@ -89,26 +90,30 @@ class Supervisor:
     def _run_process(self, device: str) -> int:
         worker_id = _new_id(device)
         arguments = [worker_id, device, str(self._devices.count(device)), str(os.getpid())]
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "graphmill_worker.process", *arguments],
-            env=self._environments[device],
-            stdin=subprocess.DEVNULL,
-            process_group=0,
-        )
-        self._children.add(child)
-        status = child.wait()
+        with new_holder() as holder:
+            arguments.append(str(holder.descriptor))
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "graphmill_worker.process", *arguments],
+                env=self._environments[device],
+                stdin=subprocess.DEVNULL,
+                process_group=0,
+                pass_fds=[holder.descriptor],
+            )
+            self._children.add(child)
+            status = child.wait()
+            task = holder.get()
         self._children.discard(child)
         # Its compilers go with it.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         if self._killing or status == -exits.DRAIN_SIGNAL:
             status = Exit.LEFT
-        self._say_farewell(worker_id, status)
+        self._say_farewell(worker_id, status, task)
         scratch.sweep()
         return status
 
-    def _say_farewell(self, worker_id: str, status: int) -> None:
-        farewell = protocol.Farewell(exits.is_crash(status), exits.describe(status))
+    def _say_farewell(self, worker_id: str, status: int, task: int | None) -> None:
+        farewell = protocol.Farewell(exits.is_crash(status), exits.describe(status), task)
         if farewell.crashed:
             log.error("a worker %s", farewell.reason, extra={"worker": worker_id})
         with suppress(Error):

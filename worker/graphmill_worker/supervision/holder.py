@@ -1,0 +1,34 @@
+"""Which task holds the device, in memory that a worker process shares with its supervisor.
+
+A process that a signal kills can say nothing, so it says this beforehand.
+"""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_BYTES = 8
+
+
+class DeviceHolder:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._shared = mmap.mmap(descriptor, _BYTES)
+
+    def get(self) -> int | None:
+        return int.from_bytes(self._shared[:]) or None
+
+    def set(self, task_id: int | None) -> None:
+        self._shared[:] = (task_id or 0).to_bytes(_BYTES)
+
+
+@contextmanager
+def new_holder() -> Iterator[DeviceHolder]:
+    """A child that inherits its descriptor shares it."""
+    # A file in memory works on a full disk too, but not every system has them.
+    in_memory = hasattr(os, "memfd_create")
+    with open(os.memfd_create("holder"), "r+b") if in_memory else tempfile.TemporaryFile() as file:
+        os.write(file.fileno(), bytes(_BYTES))
+        yield DeviceHolder(file.fileno())
