@@ -66,7 +66,14 @@ def test_a_home_left_by_kill_9_opens_and_its_work_is_finished(
         fleet.start_scheduler(wait=False, port=fleet.port)
         fleet.start_worker("cpu", cache=tmp_path / "cache")
         with graphmill.connect(fleet.url, token.strip()) as client:
-            assert_right(program.collect(client, "old", ids), model)
+            with pytest.warns(UserWarning, match="'interrupted' .* cannot be compared"):
+                assert_right(program.collect(client, "old", ids), model)
+            graph = client.session("old").graph("affine")
+            # Today's code added the last two of these, and so can compare them.
+            with pytest.raises(graphmill.Conflict, match="item 4 had other inputs"):
+                graph.submit_all(map(program.rows, [20, 21, 22, 23, 0]), "interrupted")
+            with pytest.raises(graphmill.Conflict, match="has 5 items; got only 4"):
+                graph.submit_all(map(program.rows, range(4)), "done")
             others = {job.id for job in client.jobs(limit=1000)} - {first.id}
             feed = islice(client.finished(after=first.cursor), len(others))
             assert {job.id for job in feed} == others
@@ -83,6 +90,10 @@ def run_whole(old_program, fleet, model=None):
 @pytest.mark.slow
 def test_a_released_client_works_with_todays_server(old_program, cluster, client, bert):
     name = run_whole(old_program, cluster, bert)
+    graph = client.session(name).graph("affine")
+    assert graph.submit_all(map(program.rows, range(20, 25)), "interrupted").snapshot.succeeded == 5
+    with pytest.raises(graphmill.Conflict, match="item 1 had other inputs"):
+        graph.submit_all(map(program.rows, [20, 0, 22, 23, 24]), "interrupted")
     for session in client.sessions():
         if session.name.startswith(name):
             session.delete()

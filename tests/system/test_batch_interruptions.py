@@ -137,8 +137,8 @@ def test_upload_that_stopped_carries_on_in_order(cluster, monkeypatch):
     arguments = ("run", "model.pt2", "in.npy", "-o", "out.npz", "--url", cluster.url)
     items = Feed.items
 
-    def failing(feed, submitted):
-        yield from list(items(feed, submitted))[:20]
+    def failing(feed, skipped):
+        yield from list(items(feed, skipped))[:20]
         raise OSError("the disk went away")
 
     with monkeypatch.context() as patch:

@@ -1,13 +1,15 @@
 import subprocess
 import sys
+import warnings
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import graphmill
 from graphmill import Item
 from tests.cluster import wait_until
-from tests.system import toys
+from tests.system import learners, toys
 from tests.system.toys import row
 
 
@@ -52,14 +54,144 @@ def test_what_was_read_before_the_source_failed_is_kept_and_then_skipped(session
     with pytest.raises(ZeroDivisionError):
         graph.submit_all((row(index) if index < 5 else 1 / 0 for index in range(9)), "run")
     assert session.group("run").progress().submitted == 5
-    group = graph.submit_all(["never looked at"] * 5 + [row(5), row(6)], "run")
+    group = graph.submit_all(toys.rows(7), "run")
     assert toys.values(group.results()) == toys.doubled(7)
     assert toys.values(group.results(start=5)) == [10, 12]
+    assert graph.steps == 7
 
 
-def test_a_finished_group_reads_no_inputs(graph):
+def interrupt(graph, items, name="run", **options):
+    """Leaves a group that has those items, and is not sealed."""
+
+    def source():
+        yield from items
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        graph.submit_all(source(), name, **options)
+
+
+def test_the_same_call_gives_a_finished_group_and_runs_nothing(session, graph):
+    items = [row(1), Item(row(2), b"note"), "bad", np.ones((20_000, 1), np.float32)]
+    ids = [entry.id for entry in graph.submit_all(items, "run", seed=range(4)).entries()]
+    session.close()
+    with warnings.catch_warnings(action="error"):
+        again = graph.submit_all([[[1]], *items[1:]], "run", seed=[0, 1, 2, 3])
+    assert [entry.id for entry in again.entries()] == ids
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize(
+    ("items", "options", "reason"),
+    [
+        ([row(0), row(1), row(9)], {}, "item 2 had other inputs"),
+        ([row(0), Item(row(1), b"note"), row(2)], {}, "item 1 had other inputs"),
+        ([row(0), "bad", row(2)], {}, "item 1 had other inputs"),
+        ([row(0), row(1)], {}, "has 3 items; got only 2"),
+        ([], {}, "has 3 items; got only 0"),
+        (list(toys.rows(4)), {"seed": 1}, "item 0 had other inputs or options"),
+        (list(toys.rows(3)), {"seed": [None, None, 1]}, "item 2 had other inputs or options"),
+        (list(toys.rows(3)), {"priority": 1}, "item 0 had other inputs or options"),
+    ],
+)
+def test_other_items_or_options_are_a_conflict(session, graph, finished, items, options, reason):
+    interrupt(graph, toys.rows(3))
+    if finished:
+        graph.submit_all(toys.rows(3), "run")
+    with pytest.raises(graphmill.Conflict, match=reason):
+        graph.submit_all(items, "run", **options)
+    assert toys.values(graph.submit_all(toys.rows(3), "run").results()) == toys.doubled(3)
+
+
+def test_one_late_difference_among_thousands_is_found(session, graph):
+    session.pause()
+    graph.submit_all(toys.rows(9000), "run")
+    assert graph.submit_all(toys.rows(9000), "run").snapshot.submitted == 9000
+    with pytest.raises(graphmill.Conflict, match="item 8999 had"):
+        graph.submit_all([*toys.rows(8999), row(-1)], "run")
+
+
+def test_a_sealed_group_takes_no_more_items(session, graph):
     graph.submit_all(toys.rows(2), "run")
-    assert graph.submit_all((1 / 0 for _ in range(2)), "run").progress().submitted == 2
+    with pytest.raises(graphmill.Conflict, match="ended with 2 items; got more"):
+        graph.submit_all(toys.rows(3), "run")
+    session.pause()
+    interrupt(graph, toys.rows(2), "stopped")
+    session.group("stopped").cancel()
+    with pytest.raises(graphmill.Conflict, match="was cancelled with 2 items; got more"):
+        graph.submit_all(toys.rows(3), "stopped")
+
+
+def test_start_carries_on_without_reading_the_earlier_items(session, graph):
+    interrupt(graph, toys.rows(3))
+    with pytest.raises(graphmill.Conflict, match="has 3 jobs; got start=4"):
+        graph.submit_all([row(4)], "run", start=4)
+    with pytest.raises(graphmill.Conflict, match="item 2 had"):
+        graph.submit_all([row(3)], "run", start=2)
+    group = graph.submit_all([row(3), row(4)], "run", start=3)
+    assert toys.values(group.results()) == toys.doubled(5)
+
+
+def test_a_call_that_races_another_with_other_items_is_a_conflict(session, graph):
+    def overtaken():
+        interrupt(graph, toys.rows(2))
+        yield from (row(0), row(7), row(2))
+
+    with pytest.raises(graphmill.Conflict, match="item 1 had"):
+        graph.submit_all(overtaken(), "run")
+    assert session.group("run").progress().submitted == 2
+
+
+def test_a_new_stream_resumes_the_group(session, graph):
+    with session.stream() as stream:
+        interrupt(graph, toys.rows(2), stream=stream)
+    with session.stream() as stream:
+        group = graph.submit_all(toys.rows(3), "run", stream=stream)
+    assert toys.values(group.results()) == toys.doubled(3)
+
+
+def test_another_model_is_a_conflict_for_a_name_and_for_a_key(session, graph):
+    graph.submit_all(toys.rows(2), "run")
+    job = graph.submit(row(1), key="one")
+    session.add_graph("g", toys.scale(3.0), replace=True)
+    with pytest.raises(graphmill.Conflict, match="another model"):
+        graph.submit_all(toys.rows(2), "run")
+    with pytest.raises(graphmill.Conflict, match=f"job {job.id}"):
+        graph.submit(row(1), key="one")
+
+    # The first model again, with an option that changes no answer.
+    session.add_graph("g", toys.scale(), replace=True, max_batch=8)
+    assert graph.submit(row(1), key="one") == job
+    with pytest.warns(UserWarning, match="written after"):
+        assert toys.values(graph.submit_all(toys.rows(2), "run").results()) == [0, 2]
+
+
+def test_training_resumes_exactly_and_another_rate_is_a_conflict(session):
+    train, batches = learners.add_training(session), list(map(learners.batch, range(4)))
+    options = {"seed": range(4), "lr": learners.ADAMW["lr"]}
+    interrupt(train, batches[:2], "epoch", **options)
+    with pytest.raises(graphmill.Conflict, match="item 0 had other inputs or options"):
+        train.submit_all(batches, "epoch", **options | {"lr": 0.5})
+    with warnings.catch_warnings(action="error"):
+        train.submit_all(batches, "epoch", **options)
+        train.submit(learners.batch(4), seed=4)
+        group = train.submit_all(batches, "epoch", **options)
+    losses = [result["loss"].item() for result in group.results()]
+    assert losses == pytest.approx(learners.Loop().train(range(4)).losses, rel=1e-4)
+
+    learners.add_training(session, replace=True, optimizer={"name": "AdamW", "lr": 0.5})
+    with pytest.raises(graphmill.Conflict, match="another model"):
+        train.submit_all(batches, "epoch", **options)
+
+
+def test_results_from_before_later_training_come_with_a_warning(session):
+    train, evaluate = learners.add_training(session), learners.add_evaluation(session)
+    before = next(evaluate.submit_all([learners.PROBE], "held-out").entries())
+    session.pause()
+    train.submit(learners.batch(0))
+    with pytest.warns(UserWarning, match="variables were written after them") as caught:
+        group = evaluate.submit_all([learners.PROBE], "held-out")
+    assert (next(group.entries()).id, caught[0].filename) == (before.id, __file__)
 
 
 def test_notes_and_errors_keep_their_places(session, graph):

@@ -125,13 +125,12 @@ class AsyncClient:
         return (await self._link.call(jobs.CANCEL_MANY, selection)).count
 
     async def retry_jobs(self, failed: Iterable[Any]) -> list[AsyncJob]:
-        """Submits failed or cancelled jobs, or their ids, anew. Gives the new jobs, in order."""
+        """Submits failed or cancelled jobs, or their ids, anew: all or none. Gives the new jobs."""
         ids = [_job_id(getattr(job, "id", job)) for job in listed(failed)]
-        new: list[str] = []
-        for at in range(0, len(ids), limits.PAGE_SIZE):
-            request = jobs.Retry(ids[at : at + limits.PAGE_SIZE], fresh_key())
-            new += (await self._link.call(jobs.RETRY, request)).ids
-        return [AsyncJob(self._link, job) for job in new]
+        if not ids:
+            return []
+        accepted = await self._link.call(jobs.RETRY, jobs.Retry(ids, fresh_key()))
+        return [AsyncJob(self._link, job) for job in accepted.ids]
 
     async def workers(self) -> list[fleet.WorkerInfo]:
         """The live workers, each with its device, state, memory and contexts."""

@@ -7,13 +7,14 @@ from functools import cached_property, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from graphmill.api import groups
+from graphmill.api.groups import AsyncGroup
 from graphmill.api.handles import Handle
 from graphmill.api.jobs import AsyncJob, accepted_job, poll_seconds
 from graphmill.api.maps import MapWindow
 from graphmill.requests.arguments import check_errors, checked, fresh_key
+from graphmill.requests.groups import fill
 from graphmill.requests.items import CallOptions, Packed, Packer, inputs_of
-from graphmill.requests.submissions import Target, take_chunk
+from graphmill.requests.submissions import Target
 from graphmill.transport.blobs import fetch
 from graphmill.transport.links import Inputs, Link
 from graphmill.transport.values import Arrays, dtype_name, to_array
@@ -144,12 +145,14 @@ class AsyncGraph(Handle):
         return arrays
 
     async def submit_many(self, /, inputs: Iterable[Any], **options: Any) -> list[AsyncJob]:
-        """One job an item, in order. If any item's inputs are wrong, none is submitted.
+        """One job an item, in order. If the call is refused, or dies, none is submitted.
 
         A list given for `seed`, `lr` or `key` has one value an item.
         """
         elements, call_options = list(_several(inputs)), CallOptions(options, many=True)
         call_options.check_count(len(elements))
+        if not elements:
+            return []
 
         def pack(packer: Packer, index: int) -> Packed:
             try:
@@ -157,17 +160,13 @@ class AsyncGraph(Handle):
             except InvalidInput as error:
                 raise InvalidInput(f"item {index}: {error}") from None
 
-        ids: list[str] = []
+        async def attempt(packer: Packer) -> api.Accepted:
+            indices = range(len(elements))
+            waiting = await self._link.offload(lambda: deque(pack(packer, at) for at in indices))
+            return await self._target.submit_together(waiting, call_options.shared)
 
-        async def attempt(packer: Packer) -> None:
-            rest = range(len(ids), len(elements))
-            waiting = await self._link.offload(lambda: deque(pack(packer, at) for at in rest))
-            while waiting:
-                template = api.Submit([], call_options.shared)
-                ids.extend((await self._target.submit(take_chunk(waiting), template)).ids)
-
-        await self._with_current_signature(attempt)
-        return [AsyncJob(self._link, job) for job in ids]
+        accepted = await self._with_current_signature(attempt)
+        return [AsyncJob(self._link, job) for job in accepted.ids]
 
     async def map(
         self, /, inputs: Inputs, *, errors: Literal["raise", "return"] = "raise", **options: Any
@@ -194,22 +193,26 @@ class AsyncGraph(Handle):
         name: str | None = None,
         *,
         meta: Mapping[str, str] | None = None,
+        start: int = 0,
         **options: Any,
-    ) -> groups.AsyncGroup:
+    ) -> AsyncGroup:
         """Streams any number of jobs into a named group, and returns once all are durable.
 
-        Called again with that name and the same inputs, it carries on where it stopped. An item
-        whose inputs are wrong becomes a failed job in its place. `meta` is stored with the group.
+        Called again with that name, it carries on where it stopped. Other inputs, other options
+        or another model are a `Conflict`. With `start`, `inputs` begin at that place in the group,
+        and the places before it are not compared.
+
+        An item whose inputs are wrong becomes a failed job in its place. `meta` is stored with
+        the group.
         """
         call_options, inputs = CallOptions(options, many=True), _several(inputs)
         name = check_name("group", f"group-{fresh_key()}" if name is None else name)
         request = checked(api.OpenGroup, graph=self.name, meta=meta)
-        session = self._target.session
+        start, session = checked(api.ReadFingerprints, start=start).start, self._target.session
         await self.info()
         info = await self._link.call(api.OPEN_GROUP, request, session=session, group=name)
-        if not info.sealed:
-            info = await groups.fill(self._target, self._packer, call_options, info, inputs)
-        return groups.AsyncGroup(self._link, session, info)
+        info = await fill(self._target, self._packer, call_options, info, inputs, start)
+        return AsyncGroup(self._link, session, info)
 
     async def summaries(self, after: int | None = None) -> dict[int, Arrays]:
         """The kept values of its `summary` outputs, by step: the loss curve."""

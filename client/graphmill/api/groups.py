@@ -8,10 +8,8 @@ from typing import Any, Literal
 from graphmill.api.handles import Handle
 from graphmill.api.jobs import error_of
 from graphmill.requests.arguments import check_errors, checked
-from graphmill.requests.items import CallOptions, Packer
-from graphmill.requests.submissions import CHUNK_BYTES, CHUNK_JOBS, Sender, Target
 from graphmill.transport.blobs import fetch
-from graphmill.transport.links import Inputs, Link
+from graphmill.transport.links import Link
 from graphmill.transport.values import Arrays
 from graphmill_models import limits
 from graphmill_models.api import jobs as api
@@ -85,42 +83,3 @@ class AsyncGroup(Handle):
     async def delete(self) -> None:
         """Cancels its jobs and drops their results, which frees its name."""
         await self._link.call(api.DELETE_GROUP, Empty(), **self._path)
-
-
-async def fill(
-    target: Target, packer: Packer, call_options: CallOptions, info: api.GroupInfo, inputs: Inputs
-) -> api.GroupInfo:
-    """Submits those of `inputs` that the group does not have yet, and seals it."""
-    link = target.link
-    room = link.signal()
-    template = api.Submit(
-        [], call_options.shared, invalid="fail", group=info.name, start=info.submitted
-    )
-    sender = Sender(target, packer, call_options, template, lambda _: room.set(), room.set)
-    size = 0
-    try:
-        try:
-            async for element in link.each(inputs):
-                if size >= info.submitted:
-                    await sender.add(element)
-                size += 1
-                while _is_full(sender) and not sender.task.done:
-                    await room.wait()
-                if sender.task.done:
-                    break
-        except Exception:
-            # What was read before the source failed is kept, for the next call to carry on from.
-            sender.complete()
-            await sender.task.wait()
-            raise
-        sender.complete()
-        await sender.task.join()
-    finally:
-        sender.abandon()
-    seal = api.SealGroup(size)
-    return await link.call(api.SEAL_GROUP, seal, session=target.session, group=info.name)
-
-
-def _is_full(sender: Sender) -> bool:
-    jobs, size = sender.added - sender.sent, sender.added_bytes - sender.sent_bytes
-    return jobs >= 3 * CHUNK_JOBS or (jobs > 1 and size >= 3 * CHUNK_BYTES)

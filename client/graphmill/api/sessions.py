@@ -1,10 +1,7 @@
 """A session: graphs that share variables, and the order of their jobs."""
 
-import inspect
-import warnings
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from itertools import takewhile
 from time import monotonic
 from typing import Any, Literal, Self
 
@@ -16,7 +13,7 @@ from graphmill.api.jobs import AsyncJob
 from graphmill.api.subscriptions import AsyncSubscription, Listener
 from graphmill.api.variables import VariableCommands
 from graphmill.requests import weights
-from graphmill.requests.arguments import checked, fresh_key, listed, parse_options
+from graphmill.requests.arguments import checked, fresh_key, listed, parse_options, warn
 from graphmill.transport.links import Link
 from graphmill_models import limits
 from graphmill_models.api import sessions as api
@@ -226,11 +223,5 @@ class AsyncSession(Handle, VariableCommands):
 
     def _added(self, info: api.GraphInfo) -> AsyncGraph:
         for warning in info.warnings:
-            warnings.warn(warning, stacklevel=_callers_level())
+            warn(warning)
         return AsyncGraph(self._link, self.name, info)
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the first frame outside this package, which blocking calls deepen."""
-    modules = (entry.frame.f_globals.get("__name__", "") for entry in inspect.stack(0))
-    return len(list(takewhile(lambda module: module.startswith("graphmill."), modules)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby, islice, repeat
+from itertools import groupby, islice
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -64,10 +64,8 @@ class Feed:
     linked: str = ""
     """A digest of the other files that the rows lead to."""
 
-    def items(self, submitted: int = 0) -> Iterator[Item]:
-        """The same items each time. The first `submitted` may only hold their places."""
-        skipped = submitted if self.rows_per_job == 1 else 0
-        yield from repeat(Item(), skipped)
+    def items(self, skipped: int = 0) -> Iterator[Item]:
+        """The jobs of all but the first `skipped` rows: the same each time."""
         parts = map(self._part, islice(self.table.rows(), skipped, None))
         # A job ends early at a bad row or at another shape, so that every row keeps its place.
         for (error, _), alike in groupby(parts, lambda part: (part.error, part.shapes)):

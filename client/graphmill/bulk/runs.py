@@ -120,10 +120,12 @@ def start(client: Client, plan: RunPlan, name: str, lasting: bool, reporter: Rep
                 due = time.monotonic() + 2 * POLL_SECONDS
             yield item
 
-    meta = {"manifest": msgspec.json.encode(record).decode()}
-    items = reported(feed.items(submitted))
+    meta = None if earlier else {"manifest": msgspec.json.encode(record).decode()}
+    # With a job a row, the rows that the server has need not be encoded again.
+    skipped = submitted if feed.rows_per_job == 1 else 0
+    items = reported(feed.items(skipped))
     try:
-        group = graph.submit_all(items, name=GROUP, meta=meta, keep_for=KEEP_SECONDS)
+        group = graph.submit_all(items, GROUP, meta=meta, start=skipped, keep_for=KEEP_SECONDS)
     except InputChanged:
         # It can never be completed, and would keep its name from the run that takes its place.
         session.delete()

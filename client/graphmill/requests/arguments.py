@@ -1,8 +1,11 @@
 """A caller's arguments, checked and turned into messages."""
 
+import inspect
 import os
 import time
+import warnings
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import msgspec
@@ -49,3 +52,10 @@ def parse_options(kind: type[OptionsT], given: Mapping[str, Any]) -> OptionsT:
 def check_errors(errors: str) -> None:
     if errors not in ("raise", "return"):
         raise InvalidInput(f"errors is 'raise' or 'return'; got {errors!r}")
+
+
+def warn(message: str) -> None:
+    """Points at the caller's own line, however deep in this package the warning arises."""
+    modules = (entry.frame.f_globals.get("__name__", "") for entry in inspect.stack(0))
+    ours = takewhile(lambda module: module.startswith("graphmill."), modules)
+    warnings.warn(message, stacklevel=len(list(ours)) + 1)

@@ -149,6 +149,19 @@ class Packer:
             yield name, value
 
 
+def pack_item(
+    packer: Packer, call_options: CallOptions, index: int, element: Any, *, strict: bool
+) -> Packed:
+    """One of a call's many items. Bad inputs raise if `strict`, and else become a failed job."""
+    item = call_options.item(index)
+    try:
+        return packer.pack(element, item)
+    except InvalidInput as error:
+        if strict:
+            raise InvalidInput(f"item {index}: {error}") from None
+        return failed(element, item, error)
+
+
 def inputs_of(element: Any) -> Any:
     return element.inputs if type(element) is Item else element
 

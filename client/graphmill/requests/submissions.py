@@ -9,12 +9,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from graphmill.requests.arguments import fresh_key
-from graphmill.requests.items import CallOptions, Packed, Packer, failed, inputs_of
+from graphmill.requests.items import CallOptions, Packed, Packer, inputs_of, pack_item
 from graphmill.transport import blobs
 from graphmill.transport.links import BackgroundTask, Link
 from graphmill_models import limits
-from graphmill_models.api.jobs import SUBMIT, Accepted, Submit
-from graphmill_models.errors import InvalidInput, Overloaded
+from graphmill_models.api.jobs import EXTEND_DRAFT, SUBMIT, Accepted, ExtendDraft, Item, Submit
+from graphmill_models.errors import Overloaded
+from graphmill_models.options import JobOptions
 
 log = logging.getLogger("graphmill")
 
@@ -31,13 +32,35 @@ class Target:
     graph: str
 
     async def submit(self, chunk: list[Packed], template: Submit) -> Accepted:
-        if pending := {name: data for packed in chunk for name, data in packed.blobs.items()}:
-            await blobs.upload(self.link, pending)
-        request = replace(template, items=[packed.item for packed in chunk], key=fresh_key())
+        request = replace(template, items=await self._upload(chunk), key=fresh_key())
         return await self.link.call(SUBMIT, request, session=self.session, graph=self.graph)
 
+    async def submit_together(self, waiting: deque[Packed], options: JobOptions) -> Accepted:
+        """Any number of items, all or none, however many requests they need.
 
-def take_chunk(waiting: deque[Packed], most: int = CHUNK_JOBS) -> list[Packed]:
+        A training step that has run cannot be taken back. So the earlier requests only add to a
+        draft, and the last one turns every item into a job in one commit.
+        """
+        draft, start = fresh_key(), 0
+        chunk = take_chunk(waiting, limits.JOBS_PER_REQUEST)
+        while waiting:
+            request = ExtendDraft(await self._upload(chunk), start)
+            await self.link.call(
+                EXTEND_DRAFT, request, session=self.session, graph=self.graph, draft=draft
+            )
+            start += len(chunk)
+            chunk = take_chunk(waiting, limits.JOBS_PER_REQUEST)
+        last = Submit([], options, start=start, draft=draft if start else None)
+        return await self.submit(chunk, last)
+
+    async def _upload(self, chunk: list[Packed]) -> list[Item]:
+        """Uploads the blobs that these items name, and gives the items."""
+        if pending := {name: data for packed in chunk for name, data in packed.blobs.items()}:
+            await blobs.upload(self.link, pending)
+        return [packed.item for packed in chunk]
+
+
+def take_chunk(waiting: deque[Packed], most: int) -> list[Packed]:
     chunk = [waiting.popleft()]
     size = chunk[0].size
     while waiting and len(chunk) < most and size + waiting[0].size <= CHUNK_BYTES:
@@ -80,7 +103,7 @@ class Sender:
         self.task = BackgroundTask(target.link, self._send_all(), on_end)
 
     async def add(self, element: Any, *, strict: bool = False) -> int:
-        """Gives the item's size. Bad inputs raise if `strict`, and else become a failed job."""
+        """Gives the item's size."""
         link = self._target.link
         packed = await link.prepare(inputs_of(element), lambda: self._pack(element, strict))
         self._waiting.append(packed)
@@ -90,13 +113,7 @@ class Sender:
         return packed.size
 
     def _pack(self, element: Any, strict: bool) -> Packed:
-        item = self._options.item(self.added)
-        try:
-            packed = self._packer.pack(element, item)
-        except InvalidInput as error:
-            if strict:
-                raise InvalidInput(f"item {self.added}: {error}") from None
-            packed = failed(element, item, error)
+        packed = pack_item(self._packer, self._options, self.added, element, strict=strict)
         if packed.blobs:
             # The source may refill the same array for its next item.
             packed.blobs = {name: bytes(data) for name, data in packed.blobs.items()}

@@ -31,8 +31,13 @@ class Item(Request, gc=False):
     """The client could not make this item: it is recorded as a failed job, in its place."""
 
 
+Items = Annotated[list[Item], Meta(min_length=1, max_length=limits.JOBS_PER_REQUEST)]
+
+
 class Submit(Request):
-    items: Annotated[list[Item], Meta(min_length=1, max_length=limits.JOBS_PER_REQUEST)]
+    """Its items all become jobs, or none does."""
+
+    items: Items
     options: JobOptions = JobOptions()
     key: Text | None = None
     """Makes the whole request safe to repeat."""
@@ -40,8 +45,17 @@ class Submit(Request):
     """Whether an item with wrong inputs refuses the request, or becomes a failed job."""
     group: Name | None = None
     start: Serial = 0
-    """The first item's place in the group. Places that are already filled are skipped."""
+    """The first item's place in the group, or after the draft. A filled place must agree."""
     wait: Wait = 0
+    draft: Name | None = None
+    """Holds the `start` items that come before these."""
+
+
+class ExtendDraft(Request):
+    """Items that do not fit in their submit. They are not jobs until that names the draft."""
+
+    items: Items
+    start: Serial = 0
 
 
 class SubmitOp(Request):
@@ -153,7 +167,9 @@ class Cancelled(Struct):
 
 
 class Retry(Request):
-    ids: Annotated[list[str], Meta(min_length=1, max_length=limits.PAGE_SIZE)]
+    """All of them are retried, or none is."""
+
+    ids: Annotated[list[str], Meta(min_length=1)]
     key: Text | None = None
 
 
@@ -185,6 +201,17 @@ class ReadGroup(Request):
     wait: Wait = 0
 
 
+class ReadFingerprints(Request):
+    start: Serial = 0
+
+
+class Fingerprints(Struct):
+    fingerprints: list[bytes | None]
+    """A page of places from `start`. None for an item that expired, or that 0.1.0 stored."""
+    written_since: bool
+    """On the last page: whether anything but the group's graph has written variables after it."""
+
+
 class GroupResults(Struct):
     results: list[Result]
     """From `start`, up to the first job that has not ended."""
@@ -193,6 +220,9 @@ class GroupResults(Struct):
 
 
 SUBMIT = Route("POST", GRAPH + "/jobs", Submit, Accepted, "Submit jobs, and optionally wait")
+EXTEND_DRAFT = Route(
+    "POST", GRAPH + "/drafts/{draft}", ExtendDraft, Empty, "Send items ahead of a long submit"
+)
 BUILD = Route("POST", GRAPH + "/build", SubmitBuild, Accepted, "Queue a build")
 SUBMIT_OP = Route("POST", SESSION + "/ops", SubmitOp, Accepted, "Submit a single op")
 AWAIT = Route("POST", "/v1/results", Await, Results, "Wait for jobs to end")
@@ -209,5 +239,8 @@ OPEN_GROUP = Route("PUT", GROUP, OpenGroup, GroupInfo, "Create a group, or find 
 GET_GROUP = Route("GET", GROUP, Empty, GroupInfo, "Get a group's progress")
 SEAL_GROUP = Route("POST", GROUP + "/seal", SealGroup, GroupInfo, "Say that all its jobs are in")
 READ_GROUP = Route("GET", GROUP + "/results", ReadGroup, GroupResults, "Read results in order")
+READ_FINGERPRINTS = Route(
+    "GET", GROUP + "/fingerprints", ReadFingerprints, Fingerprints, "Read its items' hashes"
+)
 CANCEL_GROUP = Route("POST", GROUP + "/cancel", Empty, Changed, "Cancel its jobs, and seal it")
 DELETE_GROUP = Route("DELETE", GROUP, Empty, Empty, "Cancel its jobs, and drop their results")

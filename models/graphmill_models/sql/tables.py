@@ -239,6 +239,29 @@ GROUPS = Table(
     Index("job_groups_by_name", "session", "name", unique=True),
 )
 
+# The items that one request added to a group. `job` and `place` are those of the last of them.
+FINGERPRINTS = Table(
+    "fingerprints",
+    metadata,
+    key("job"),
+    *required(Int, "group_id", "place"),
+    *required(Text, "model"),
+    *required(LargeBinary, "body"),
+    Index("fingerprints_by_place", "group_id", "place", unique=True),
+)
+
+# The items that one request added to a draft. They are not jobs yet.
+DRAFTS = Table(
+    "drafts",
+    metadata,
+    key(),
+    *required(Int, "session", "start", "size"),
+    *required(Text, "name"),
+    *required(Double, "sent_at"),
+    *required(LargeBinary, "body"),
+    Index("drafts_by_name", "session", "name", "start", unique=True),
+)
+
 WORKERS = Table(
     "workers",
     metadata,

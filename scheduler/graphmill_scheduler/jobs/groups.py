@@ -2,7 +2,16 @@
 
 from sqlalchemy import and_, select
 
-from graphmill_models.api.jobs import GroupInfo, GroupResults, OpenGroup, ReadGroup, Result, Submit
+from graphmill_models import limits
+from graphmill_models.api.jobs import (
+    Fingerprints,
+    GroupInfo,
+    GroupResults,
+    OpenGroup,
+    ReadGroup,
+    Result,
+    Submit,
+)
 from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.ids import check_name
 from graphmill_models.jobs import Status
@@ -11,7 +20,7 @@ from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Graph, Group, Session
 from graphmill_scheduler.db.statements import Statement, given, param
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import results
+from graphmill_scheduler.jobs import fingerprints, results
 from graphmill_scheduler.sessions import sessions
 
 IN_PLACES = and_(
@@ -32,7 +41,7 @@ def find(tx: Transaction, tenant: str, session: str, name: str) -> Group:
 
 def open(tx: Transaction, tenant: str, session: str, name: str, request: OpenGroup) -> GroupInfo:
     owner = sessions.find(tx, tenant, session)
-    sessions.find_graph(tx, owner, request.graph)
+    graph = sessions.find_graph(tx, owner, request.graph)
     group = tx.named(Group, "session", owner.id, check_name("group", name)) or tx.insert(
         Group(tx.next_serial(), owner.id, name, request.graph, pack(request.meta))
     )
@@ -41,6 +50,7 @@ def open(tx: Transaction, tenant: str, session: str, name: str, request: OpenGro
         raise Conflict(f"the group {name!r} runs the graph {info.graph!r}; got {request.graph!r}")
     if request.meta and info.meta != request.meta:
         raise Conflict(f"the group {name!r} holds other work; delete it, or choose another name")
+    fingerprints.check_model(tx, group, graph)
     return info
 
 
@@ -61,6 +71,9 @@ def claim(
     known = [number for _, number, _ in filled]
     if len(known) < min(end, group.submitted) - request.start:
         raise results.expiry(f"the group {group.name!r}").exception()
+    if known:
+        repeated = request.items[: len(known)]
+        fingerprints.check_items(tx, group, request.start, repeated, request.options)
     group.submitted = max(group.submitted, end)
     return group, known
 
@@ -91,6 +104,16 @@ def read(tx: Transaction, tenant: str, session: str, name: str, request: ReadGro
             break
         page.append(fetched.get(place) or _forgotten(place))
     return GroupResults(page, bool(group.sealed) and request.start + len(page) >= group.submitted)
+
+
+def read_fingerprints(
+    tx: Transaction, tenant: str, session: str, name: str, start: int
+) -> Fingerprints:
+    group = find(tx, tenant, session, name)
+    places = range(start, min(start + limits.JOBS_PER_REQUEST, group.submitted))
+    is_last_page = places.stop == group.submitted
+    written_since = is_last_page and fingerprints.is_written_since(tx, group)
+    return Fingerprints(fingerprints.read(tx, group, places), written_since)
 
 
 def _forgotten(place: int) -> Result:

@@ -2,7 +2,7 @@
 
 from sqlalchemy import delete, select, update
 
-from graphmill_models.sql.tables import JOBS, KEYS, OUTCOMES
+from graphmill_models.sql.tables import FINGERPRINTS, JOBS, KEYS, OUTCOMES
 from graphmill_scheduler.db.statements import Statement, among, param, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import results
@@ -24,6 +24,7 @@ _MARK_EXPIRED = Statement(
 )
 _DROP_OUTCOMES = Statement(delete(OUTCOMES).where(among(OUTCOMES.c.job, "ids")))
 _DROP_KEYS = Statement(delete(KEYS).where(among(KEYS.c.job, "ids")))
+_DROP_FINGERPRINTS = Statement(delete(FINGERPRINTS).where(among(FINGERPRINTS.c.job, "ids")))
 _DROP_JOBS = Statement(delete(JOBS).where(among(JOBS.c.id, "ids")))
 
 
@@ -48,4 +49,5 @@ def drop_tensors(tx: Transaction, cursors: dict[int, int | None]) -> None:
 
 def drop_jobs(tx: Transaction, ids: list[int]) -> None:
     tx.run(_DROP_KEYS, ids=ids)
+    tx.run(_DROP_FINGERPRINTS, ids=ids)
     tx.run(_DROP_JOBS, ids=ids)

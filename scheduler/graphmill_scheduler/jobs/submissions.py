@@ -1,5 +1,6 @@
 """Accepting the jobs that run on a worker: runs, builds and single ops."""
 
+from collections.abc import Iterable
 from typing import cast
 
 from msgspec.structs import replace
@@ -13,16 +14,22 @@ from graphmill_models.graph import operators
 from graphmill_models.ids import job_id
 from graphmill_models.jobs import Call, Dump, parse_steps
 from graphmill_models.options import JobOptions
-from graphmill_models.sql.tables import (
-    JOBS,
-    WORKERS,
-)
+from graphmill_models.sql.tables import JOBS, WORKERS
 from graphmill_models.tensors import Output, Tensor, Tensors, blob_sizes
 from graphmill_scheduler.db.packing import pack, unpack, unpack_tags
 from graphmill_scheduler.db.rows import Ending, Graph, Job, Revision, Session
 from graphmill_scheduler.db.statements import Statement, given
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import chains, endings, groups, keys, results, transitions
+from graphmill_scheduler.jobs import (
+    chains,
+    drafts,
+    endings,
+    fingerprints,
+    groups,
+    keys,
+    results,
+    transitions,
+)
 from graphmill_scheduler.jobs.transitions import JobTemplate, NewJob
 from graphmill_scheduler.policy.inputs import InputChecker, JobSize
 from graphmill_scheduler.sessions import definitions, sessions
@@ -36,18 +43,34 @@ def submit(tx: Transaction, tenant: str, name: str, graph_name: str, request: Su
     def accept() -> list[int]:
         session = sessions.find_open(tx, tenant, name)
         graph = sessions.find_graph(tx, session, graph_name)
-        intake = _Intake(tx, session, graph, request.options, lenient=request.invalid == "fail")
-        if request.group is None:
-            return intake.accept(request.items)
-        if any(item.key for item in request.items):
-            raise InvalidInput("a group's jobs take no key: their place in the group is one")
-        group, known = groups.claim(tx, session, graph, request)
-        first = request.start + len(known)
-        return known + intake.accept(request.items[len(known) :], group.id, first)
+        if request.group:
+            return _add_to_group(tx, session, graph, request)
+        parts: Iterable[list[Item]] = [request.items]
+        if request.draft:
+            parts = drafts.take(tx, session, request.draft, request.start, request.items)
+        numbers: list[int] = []
+        for items in parts:
+            intake = _Intake(tx, session, graph, request.options, request.invalid == "fail")
+            numbers += intake.accept(items, first=len(numbers))
+        return numbers
 
-    content = (graph_name, request.options, request.items)
+    content = (graph_name, request.options, request.items, *filter(None, [request.draft]))
     key = None if request.group else request.key
     return keys.once(tx, sessions.find(tx, tenant, name), key, content, accept)
+
+
+def _add_to_group(tx: Transaction, session: Session, graph: Graph, request: Submit) -> list[int]:
+    if request.draft:
+        raise InvalidInput("a group takes no draft: it is filled one request at a time")
+    if any(item.key for item in request.items):
+        raise InvalidInput("a group's jobs take no key: their place in the group is one")
+    group, known = groups.claim(tx, session, graph, request)
+    if not (items := request.items[len(known) :]):
+        return known
+    intake = _Intake(tx, session, graph, request.options, request.invalid == "fail")
+    numbers = intake.accept(items, group.id, first=request.start + len(known))
+    fingerprints.record(tx, group, graph, items, request.options, numbers[-1])
+    return known + numbers
 
 
 def op(tx: Transaction, tenant: str, name: str, request: SubmitOp) -> list[str]:
@@ -92,9 +115,13 @@ def build(tx: Transaction, tenant: str, name: str, graph: str, request: SubmitBu
 
 def retry(tx: Transaction, tenant: str, request: Retry) -> list[str]:
     """Each becomes a new job, on its graph as that is now."""
-    jobs = [results.find(tx, tenant, public_id) for public_id in request.ids]
-    session = tx.need(Session, jobs[0].session)
-    return keys.once(tx, session, request.key, request.ids, lambda: [_again(tx, j) for j in jobs])
+
+    def accept() -> list[int]:
+        transitions.check_room(tx, tenant, len(request.ids))
+        return [_again(tx, results.find(tx, tenant, public_id)) for public_id in request.ids]
+
+    session = tx.need(Session, results.find(tx, tenant, request.ids[0]).session)
+    return keys.once(tx, session, request.key, request.ids, accept)
 
 
 def _again(tx: Transaction, job: Job) -> int:
@@ -158,22 +185,24 @@ class _Intake:
         self._refused: dict[int, str] = {}
         self._needs: dict[int, dict[str, tuple[Job, str]]] = {}
 
-    def accept(self, items: list[Item], group: int | None = None, place: int = 0) -> list[int]:
+    def accept(self, items: list[Item], group: int | None = None, first: int = 0) -> list[int]:
+        """`first` is the index of the first item in its whole list, or its place in the group."""
         tx, stream = self._tx, self._options.stream
         if stream and not sessions.has_stream(tx, self._session.id, stream):
             raise NotFound(f"the session has no open stream {stream!r}; use session.stream()")
         revision = tx.need(Revision, self._graph.revision) if self._graph else None
-        if revision and items:
+        if revision:
             _build_first(tx, self._session, revision, self._options)
         behind = stream is not None and chains.stream_is_busy(tx, self._session.id, stream)
 
         numbers, jobs = [], []
-        for index, (item, number) in enumerate(zip(items, tx.serials(len(items)), strict=True)):
+        numbered = zip(items, tx.serials(len(items)), strict=True)
+        for index, (item, number) in enumerate(numbered, first):
             if item.key and (known := self._recall(item, number)):
                 numbers.append(known)
                 continue
-            job = self._job(item, number, index if len(items) > 1 else None)
-            job.place = place + index if group else None
+            job = self._job(item, number, index if first + len(items) > 1 else None)
+            job.place = index if group else None
             job.behind, behind = behind, stream is not None
             numbers.append(number)
             jobs.append(job)
@@ -187,7 +216,8 @@ class _Intake:
 
     def _recall(self, item: Item, number: int) -> int | None:
         target = self._graph.name if self._graph else self._call
-        key = keys.Key(self._session, "job", item.key or "", (target, self._asked, item))
+        model = keys.model_of(self._tx, self._graph) if self._graph else ""
+        key = keys.Key(self._session, "job", item.key or "", (target, self._asked, item), model)
         if known := key.recall(self._tx):
             return known[0]
         key.remember(self._tx, [number])

@@ -90,18 +90,24 @@ class NewJob(Struct, gc=False):
     """An earlier job of its stream has not ended."""
 
 
-def admit(tx: Transaction, session: Session, template: JobTemplate, jobs: list[NewJob]) -> None:
-    """New jobs join their session's queue."""
-    tenant, options = tx.need(Tenant, session.tenant), template.options
-    if not template.internal and tenant.waiting + len(jobs) > tenant.max_waiting:
+def check_room(tx: Transaction, tenant_name: str, count: int) -> None:
+    tenant = tx.need(Tenant, tenant_name)
+    if tenant.waiting + count > tenant.max_waiting:
         raise Overloaded(
             f"the tenant {tenant.name!r} may have {tenant.max_waiting} jobs waiting and has "
-            f"{tenant.waiting}; {len(jobs)} more do not fit"
+            f"{tenant.waiting}; {count} more do not fit"
         )
+
+
+def admit(tx: Transaction, session: Session, template: JobTemplate, jobs: list[NewJob]) -> None:
+    """New jobs join their session's queue."""
+    options = template.options
+    if not template.internal:
+        check_room(tx, session.tenant, len(jobs))
     _move(tx, len(jobs), "new", "queued", session.id, template.revision)
     shared = {
         "session": session.id,
-        "tenant": tenant.name,
+        "tenant": session.tenant,
         "kind": template.kind,
         "revision": template.revision,
         "group_id": template.group,

@@ -13,7 +13,7 @@ from graphmill_scheduler.commands import deletion
 from graphmill_scheduler.db.statements import Statement
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import workers
-from graphmill_scheduler.jobs import retention
+from graphmill_scheduler.jobs import drafts, retention
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.sessions import checkpoints, definitions
 from graphmill_scheduler.tenants import blobs, builds
@@ -35,6 +35,7 @@ def sweep(tx: Transaction, checkpoint_seconds: float) -> bool:
     tx.changed_sessions.update(unsettled)
     definitions.drop_retired(tx)
     builds.expire(tx)
+    drafts.expire(tx)
     counts = (retention.expire(tx, LIMIT), deletion.purge(tx, LIMIT), blobs.collect(tx, LIMIT))
     return bool(unsettled) or LIMIT in counts
 

@@ -59,6 +59,7 @@ def test_no_statement_in_a_jobs_life_scans_or_sorts_a_table_that_grows(tmp_path,
     monkeypatch.undo()
 
     growing = ("jobs", "inputs", "outcomes", "keys", "refs", "log", "blobs", "links")
+    growing += ("fingerprints",)
     faults = [
         (sql, step)
         for sql, values in statements.items()

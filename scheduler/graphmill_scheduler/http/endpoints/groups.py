@@ -40,6 +40,11 @@ async def read_group(call: Exchange, request: api.ReadGroup) -> api.GroupResults
     )
 
 
+@endpoints.serve(api.READ_FINGERPRINTS)
+async def read_fingerprints(call: Exchange, request: api.ReadFingerprints) -> api.Fingerprints:
+    return await call.read(groups.read_fingerprints, *_group(call), request.start)
+
+
 @endpoints.serve(api.CANCEL_GROUP)
 async def cancel_group(call: Exchange, _: Empty) -> Changed:
     group = _group(call)

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from graphmill_models.api import jobs as api
 from graphmill_models.api.basics import Changed, Empty
-from graphmill_models.errors import NotFound, Unavailable
+from graphmill_models.errors import Error, NotFound, Unavailable
 from graphmill_models.ids import job_number
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
-from graphmill_scheduler.jobs import cancellations, results, submissions
+from graphmill_scheduler.jobs import cancellations, drafts, results, submissions
 from graphmill_scheduler.queries import jobs
 
 endpoints = Endpoints("jobs")
@@ -38,8 +38,30 @@ async def cancel_all(step: Callable[[int | None], Awaitable[tuple[int, int | Non
 
 @endpoints.serve(api.SUBMIT)
 async def submit(call: Exchange, request: api.Submit) -> api.Accepted:
-    ids = await call.write(submissions.submit, call.tenant, call.session, call.graph, request)
+    try:
+        ids = await call.write(submissions.submit, call.tenant, call.session, call.graph, request)
+    except Error as error:
+        await _discard_refused(call, request.draft, error)
+        raise
     return await accepted(call, ids, request.wait)
+
+
+@endpoints.serve(api.EXTEND_DRAFT)
+async def extend_draft(call: Exchange, request: api.ExtendDraft) -> Empty:
+    draft = call.name("draft")
+    try:
+        await call.write(drafts.extend, call.tenant, call.session, call.graph, draft, request)
+    except Error as error:
+        await _discard_refused(call, draft, error)
+        raise
+    return Empty()
+
+
+async def _discard_refused(call: Exchange, draft: str | None, error: Error) -> None:
+    """A client starts a new draft after a refusal, but repeats its request after an outage."""
+    if draft and not isinstance(error, Unavailable):
+        with suppress(NotFound, Unavailable):
+            await call.write(drafts.discard, call.tenant, call.session, draft)
 
 
 @endpoints.serve(api.BUILD)
