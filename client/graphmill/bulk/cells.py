@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from graphmill.bulk.columns import row_width
-from graphmill.files.numerals import Notation, find_notations
 from graphmill.files.tables import Table, Values
+from graphmill.files.text.numerals import Notation, find_notations
 from graphmill.transport.values import to_array
 from graphmill_models.arrays import Array, numpy_dtype
 from graphmill_models.errors import InvalidInput

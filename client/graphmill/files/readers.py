@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphmill.files import arrays, delimited, headers, images, lines, objects
+from graphmill.files import arrays, images
 from graphmill.files.arrays import Arrays
 from graphmill.files.snapshots import Snapshot
 from graphmill.files.tables import Table
+from graphmill.files.text import delimited, headers, lines, objects
 from graphmill_models.errors import InvalidInput, NotFound
 
 ARRAY_FORMATS = ("npy", "npz", "safetensors")

@@ -16,11 +16,11 @@ from typing import BinaryIO
 import psutil
 
 from graphmill.files.arrays import Arrays, LazyArray, write_npz, write_safetensors
-from graphmill.files.delimited import write_delimited
-from graphmill.files.objects import write_json_lines
 from graphmill.files.readers import ALIASES
 from graphmill.files.spool import Spool
 from graphmill.files.tables import Values
+from graphmill.files.text.delimited import write_delimited
+from graphmill.files.text.objects import write_json_lines
 from graphmill_models.arrays import Array
 from graphmill_models.errors import InvalidInput
 

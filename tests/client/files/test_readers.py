@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from graphmill.files import lines, objects
 from graphmill.files.readers import open_source
+from graphmill.files.text import lines, objects
 from graphmill_models.errors import InvalidInput, NotFound
 
 CLEAN = [{"id": "1", "text": "Good, cheap; fast"}, {"id": "2", "text": 'Très "mauvais"'}]

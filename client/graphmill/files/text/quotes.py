@@ -9,9 +9,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Literal
 
-from graphmill.files.lines import TextFile
-from graphmill.files.numerals import is_number
-from graphmill.files.records import Layout, Record, read_records
+from graphmill.files.text.lines import TextFile
+from graphmill.files.text.numerals import is_number
+from graphmill.files.text.records import Layout, Record, read_records
 from graphmill_models.errors import InvalidInput
 
 Sign = Literal["needed", "optional", "bare", "broken", "rows", "numbered rows", "lines"]

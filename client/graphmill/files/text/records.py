@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from graphmill.files.lines import TextFile
-from graphmill.files.numerals import is_number
+from graphmill.files.text.lines import TextFile
+from graphmill.files.text.numerals import is_number
 from graphmill_models.errors import InvalidInput
 from graphmill_models.limits import MIB
 

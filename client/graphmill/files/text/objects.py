@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any, BinaryIO, TextIO
 
-from graphmill.files import lines
-from graphmill.files.lines import TextFile
 from graphmill.files.tables import EXACT_IN_FLOAT, Row, Table, Values, json_text, pack
+from graphmill.files.text import lines
+from graphmill.files.text.lines import TextFile
 from graphmill_models.errors import InvalidInput
 
 MOST_COLUMNS = 65_536

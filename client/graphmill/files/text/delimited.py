@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
-from graphmill.files.headers import DELIMITERS, find_layout
-from graphmill.files.lines import TextFile
-from graphmill.files.numerals import possible_marks
-from graphmill.files.quotes import settle_quotes
-from graphmill.files.records import CELL_CHARACTERS, Layout, Record, read_records
 from graphmill.files.tables import Row, Table, Values, cell_text, plain
+from graphmill.files.text.headers import DELIMITERS, find_layout
+from graphmill.files.text.lines import TextFile
+from graphmill.files.text.numerals import possible_marks
+from graphmill.files.text.quotes import settle_quotes
+from graphmill.files.text.records import CELL_CHARACTERS, Layout, Record, read_records
 
 _NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _FENCE = "```"

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import islice
 
-from graphmill.files.lines import TextFile
-from graphmill.files.numerals import is_number
-from graphmill.files.records import Layout, Record
 from graphmill.files.tables import folded
+from graphmill.files.text.lines import TextFile
+from graphmill.files.text.numerals import is_number
+from graphmill.files.text.records import Layout, Record
 from graphmill_models.errors import InvalidInput
 
 DELIMITERS = ",;\t|"
