@@ -106,7 +106,9 @@ class AsyncClient:
         self, session: str | None = None, after: str | None = None
     ) -> AsyncGenerator[AsyncJob, None]:
         """An endless feed of jobs as they end. Pass a job's `cursor` as `after` to resume."""
-        request = checked(jobs.Feed, session=_name(session), after=after, wait=limits.POLL_SECONDS)
+        request = checked(
+            jobs.ReadFeed, session=_name(session), after=after, wait=limits.POLL_SECONDS
+        )
         while True:
             page = await self._link.call(jobs.FEED, request)
             for info in page.jobs:

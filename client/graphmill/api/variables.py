@@ -99,7 +99,9 @@ class VariableCommands:
         async def write(outputs: Tensors) -> Path:
             return await self._link.offload(partial(weights.write_file, self._link, file, outputs))
 
-        command = checked(api.Export, names=listed(names), graph=getattr(graph, "name", graph))
+        command = checked(
+            api.ExportVariables, names=listed(names), graph=getattr(graph, "name", graph)
+        )
         return await self._command(command, wait, write)
 
     async def checkpoint(self, name: str | None = None, *, wait: bool = True) -> Any:

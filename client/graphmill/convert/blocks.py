@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from graphmill.convert import exports
-from graphmill.convert.exports import Body, Call, Choice
+from graphmill.convert.exports import Body, Choice, ExportedNode
 from graphmill.convert.trees import Names
 from graphmill_models import limits
 from graphmill_models.errors import InvalidGraph
@@ -131,7 +131,7 @@ class Scope:
             self._translate(call)
         self.outputs: list[Argument] = [self._argument(output) for output in body.outputs]
 
-    def _translate(self, call: Call) -> None:
+    def _translate(self, call: ExportedNode) -> None:
         op = call.target.removeprefix("torch.ops.").replace("_operator.", "operator.", 1)
         if op in _DROPPED:
             return None
@@ -164,7 +164,7 @@ class Scope:
             raise InvalidGraph(validation.refusal(op, where))
         return self._add(node, call)
 
-    def _add(self, node: Node, call: Call) -> None:
+    def _add(self, node: Node, call: ExportedNode) -> None:
         if isinstance(message := node.kwargs.get("assert_msg"), str):
             plain = validation.UNSAFE_CHARACTER.sub("", message)
             node.kwargs["assert_msg"] = plain[: validation.TEXT_LENGTH]
@@ -180,14 +180,14 @@ class Scope:
             case parts:
                 self._bind_parts(result, parts, node.layer)
 
-    def _sum(self, call: Call, addition: Node, given: list[Choice]) -> None:
+    def _sum(self, call: ExportedNode, addition: Node, given: list[Choice]) -> None:
         total: Argument = 0
         for term in flattened(map(self._argument, given)):
             total = self._writer.add(msgspec.structs.replace(addition, args=[total, term]))
         for output in call.outputs:
             self._values[value_name(output)] = total
 
-    def _wrapper(self, call: Call, node: Node, given: list[Choice]) -> None:
+    def _wrapper(self, call: ExportedNode, node: Node, given: list[Choice]) -> None:
         """A `with` statement for gradients or autocast. Most become ordinary nodes."""
         inner = self._context._replace(layer=node.layer, depth=self._context.depth + 1)
         match given:
@@ -207,7 +207,12 @@ class Scope:
         return None
 
     def _inline(
-        self, call: Call, graph: Choice, operands: list[Choice], inner: NodeContext, detach: bool
+        self,
+        call: ExportedNode,
+        graph: Choice,
+        operands: list[Choice],
+        inner: NodeContext,
+        detach: bool,
     ) -> None:
         """Detaching its operands is `no_grad`, and leaves each node in view of dumps."""
         inputs, originals = [], {}
@@ -227,7 +232,7 @@ class Scope:
                 value = originals.get(scope._written_in_place.get(value, value), value)
             self._values[value_name(output)] = value
 
-    def _unpack(self, result: Ref, call: Call, layer: str) -> None:
+    def _unpack(self, result: Ref, call: ExportedNode, layer: str) -> None:
         """Control flow always gives a flat tuple here, whatever it gave in the export."""
         self._bind_parts(result, _results(call), layer)
 
@@ -241,7 +246,7 @@ class Scope:
                 case _ if name and "_unused_" not in name:
                     self._values[name] = self._writer.add(node)
 
-    def _gives_default_float(self, call: Call) -> bool:
+    def _gives_default_float(self, call: ExportedNode) -> bool:
         def dtypes(choices: list[Any]) -> list[str]:
             metas = (self._body.tensor_values.get(name) for name in _value_names(choices))
             return [exports.dtype_name(meta.dtype) for meta in metas if meta]
@@ -314,7 +319,7 @@ def _value_names(choices: list[Any]) -> list[str]:
     return found
 
 
-def _results(call: Call) -> list[Any]:
+def _results(call: ExportedNode) -> list[Any]:
     flat: list[Any] = []
     for output in call.outputs:
         parts = output.get("as_tensors")
@@ -322,7 +327,7 @@ def _results(call: Call) -> list[Any]:
     return flat
 
 
-def _layer(call: Call) -> str:
+def _layer(call: ExportedNode) -> str:
     """The stack reads `key,path,class;key,path,class`, innermost last."""
     entry = call.metadata.nn_module_stack.rpartition(";")[2].split(",")
     path = entry[1] if len(entry) > 2 else ""

@@ -82,7 +82,7 @@ class Metadata(Struct):
     nn_module_stack: str = ""
 
 
-class Call(Struct):
+class ExportedNode(Struct):
     target: str
     inputs: list[NamedArgument]
     outputs: list[Choice]
@@ -93,7 +93,7 @@ class Call(Struct):
 class Body(Struct):
     inputs: list[Choice]
     outputs: list[Choice]
-    nodes: list[Call]
+    nodes: list[ExportedNode]
     tensor_values: dict[str, TensorMeta]
     sym_int_values: dict[str, SymInt]
 

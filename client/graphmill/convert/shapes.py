@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graphmill.convert import formulas
 from graphmill.convert.blocks import value_name
-from graphmill.convert.exports import Call, Export, Range, SymInt, TensorMeta, dtype_name
+from graphmill.convert.exports import Export, ExportedNode, Range, SymInt, TensorMeta, dtype_name
 from graphmill.convert.trees import Leaf, Path
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph.expressions import (
@@ -27,7 +27,7 @@ _ABOUT_LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")
 _COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 
-class Input(NamedTuple):
+class ExportedInput(NamedTuple):
     leaf: Leaf
     value: TensorMeta | SymInt
     """A tensor, or an integer that was exported as dynamic."""
@@ -36,7 +36,7 @@ class Input(NamedTuple):
 class Shapes:
     """Names each dynamic size after the first axis that has it, as in `x.shape[0]`."""
 
-    def __init__(self, export: Export, inputs: list[Input]) -> None:
+    def __init__(self, export: Export, inputs: list[ExportedInput]) -> None:
         self._body, self._ranges = export.body, export.ranges
         self._symbols: dict[str, Expression] = {}
         self._sizes: dict[str, Size] = {}
@@ -61,7 +61,7 @@ class Shapes:
     def output(self, name: str, meta: TensorMeta) -> Port:
         return Port(name, dtype_name(meta.dtype), tuple(map(self._output_size, meta.sizes)))
 
-    def _bind_symbols(self, inputs: list[Input]) -> None:
+    def _bind_symbols(self, inputs: list[ExportedInput]) -> None:
         axes = [
             (f"{leaf.name}.shape[{axis}]", size)
             for leaf, value in inputs
@@ -157,7 +157,7 @@ class Shapes:
         known = self._symbols.keys() >= set(names(formula))
         return substitute(formula, self._symbols) if known else None
 
-    def _several_values(self, node: Call) -> Expression | None:
+    def _several_values(self, node: ExportedNode) -> Expression | None:
         """What a norm needs to take statistics. Torch checks it in Python, so export loses it."""
         given = {argument.name: argument.arg for argument in node.inputs}
         by_batch = "batch_norm" in node.target and given.get("training") == {"as_bool": True}

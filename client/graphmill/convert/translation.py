@@ -9,7 +9,7 @@ import msgspec
 from graphmill.convert import exports, trees
 from graphmill.convert.blocks import NodeContext, Scope, Writer, value_name
 from graphmill.convert.exports import Choice, Export, TensorMeta, Weight
-from graphmill.convert.shapes import Input, Shapes
+from graphmill.convert.shapes import ExportedInput, Shapes
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import graphs, validation
 from graphmill_models.graph.expressions import Expression, FunctionCall, text
@@ -140,13 +140,13 @@ class _Translation:
         self.weights[variable.name] = weight.read
         return value
 
-    def _input(self, choice: Choice, leaf: trees.Leaf) -> Input | None:
+    def _input(self, choice: Choice, leaf: trees.Leaf) -> ExportedInput | None:
         """None for an argument whose value the export has baked in."""
         if (name := value_name(choice)) is None:
             return None
         if "as_sym_int" in choice and name in self.export.body.sym_int_values:
-            return Input(leaf, self.export.body.sym_int_values[name])
-        return Input(leaf, self._meta(name, f"input {leaf.name!r}"))
+            return ExportedInput(leaf, self.export.body.sym_int_values[name])
+        return ExportedInput(leaf, self._meta(name, f"input {leaf.name!r}"))
 
     def _meta(self, name: str | None, what: str) -> TensorMeta:
         if name is None or (meta := self.export.body.tensor_values.get(name)) is None:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 from safetensors import SafetensorError, safe_open
 
-from graphmill.files.snapshots import Snapshot
+from graphmill.files.snapshots import FileSnapshot
 from graphmill.files.tables import Row, Table, widened
 from graphmill_models.arrays import Array, numpy_dtype, raw
 from graphmill_models.errors import InvalidInput
@@ -85,11 +85,11 @@ def _reading(name: str) -> Iterator[None]:
         raise InvalidInput(f"{name} is damaged, or is in another format: {error}") from None
 
 
-def read_npy(snapshot: Snapshot) -> Arrays:
+def read_npy(snapshot: FileSnapshot) -> Arrays:
     return Arrays(snapshot.name, {"input": _npy_array(snapshot.name, snapshot.open, snapshot.size)})
 
 
-def read_npz(snapshot: Snapshot) -> Arrays:
+def read_npz(snapshot: FileSnapshot) -> Arrays:
     name = snapshot.name
 
     @contextmanager
@@ -133,7 +133,7 @@ def _npy_array(name: str, opener: Opener, size: int) -> LazyArray:
     return LazyArray(transposed.dtype, shape, lambda: iter([transposed.whole().T]))
 
 
-def read_safetensors(snapshot: Snapshot) -> Arrays:
+def read_safetensors(snapshot: FileSnapshot) -> Arrays:
     name = snapshot.name
     # The library checks the header. It would map the values, which makes memory grow with them.
     with _reading(name), safe_open(snapshot.path, "numpy"), snapshot.open() as file:

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from graphmill.files.snapshots import Snapshot
+from graphmill.files.snapshots import FileSnapshot
 from graphmill.files.spool import Spool
 from graphmill.files.tables import Row, Table, cell_text, widened
 from graphmill_models.errors import InvalidInput
@@ -23,7 +23,7 @@ BATCH_ROWS = 256
 
 
 @contextmanager
-def _opened(snapshot: Snapshot) -> Iterator[Any]:
+def _opened(snapshot: FileSnapshot) -> Iterator[Any]:
     try:
         with snapshot.open() as raw, pq.ParquetFile(raw, buffer_size=MIB, pre_buffer=False) as file:
             yield file
@@ -31,7 +31,7 @@ def _opened(snapshot: Snapshot) -> Iterator[Any]:
         raise InvalidInput(f"cannot read {snapshot.name} as Parquet: {error}") from None
 
 
-def read_parquet(snapshot: Snapshot) -> Table:
+def read_parquet(snapshot: FileSnapshot) -> Table:
     name = snapshot.name
     with _opened(snapshot) as file:
         schema, count = file.schema_arrow.remove_metadata(), file.metadata.num_rows

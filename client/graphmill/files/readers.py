@@ -13,7 +13,7 @@ from typing import Any
 
 from graphmill.files import arrays, images
 from graphmill.files.arrays import Arrays
-from graphmill.files.snapshots import Snapshot
+from graphmill.files.snapshots import FileSnapshot
 from graphmill.files.tables import Table
 from graphmill.files.text import delimited, headers, lines, objects
 from graphmill_models.errors import InvalidInput, NotFound
@@ -41,7 +41,7 @@ class Source:
     name: str
     format: str
     dialect: Dialect
-    snapshot: Snapshot
+    snapshot: FileSnapshot
     is_stream: bool = False
 
     def read(self, wanted: Collection[str] = ()) -> Table | Arrays:
@@ -100,7 +100,7 @@ def open_source(
         raise NotFound(f"the input {name} does not exist")
     if name != "-" and (path.is_dir() or path.is_file()):
         format = "folder" if path.is_dir() else _known(format or path.suffix, name)
-        yield Source(path, name, format, dialect, Snapshot(path, name))
+        yield Source(path, name, format, dialect, FileSnapshot(path, name))
     else:
         label = "standard input" if name == "-" else name
         format = format and _known(format, label)
@@ -108,7 +108,7 @@ def open_source(
             with sys.stdin.buffer if name == "-" else path.open("rb") as stream:
                 shutil.copyfileobj(stream, copy)
             copy.flush()
-            snapshot = Snapshot(Path(copy.name), label)
+            snapshot = FileSnapshot(Path(copy.name), label)
             format = format or _format_of_stream(lines.TextFile(snapshot, dialect.encoding), wanted)
             yield Source(snapshot.path, label, format, dialect, snapshot, is_stream=True)
 

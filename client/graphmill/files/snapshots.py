@@ -27,7 +27,7 @@ class InputChanged(Conflict):
         )
 
 
-class Snapshot:
+class FileSnapshot:
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
         self._stamp = _stamp(path.stat())
@@ -66,7 +66,7 @@ def _stamp(stat: os.stat_result) -> tuple[int, int]:
 
 
 class _CheckedFile(io.RawIOBase):
-    def __init__(self, snapshot: Snapshot, file: io.FileIO) -> None:
+    def __init__(self, snapshot: FileSnapshot, file: io.FileIO) -> None:
         self._snapshot, self._file = snapshot, file
         self._position, self._index, self._block = 0, -1, b""
 

@@ -77,12 +77,12 @@ async def upload_values(link: Link, source: Source, known: Mapping[str, Variable
 
 def read_file(path: str | os.PathLike[str]) -> Source:
     from graphmill.files.arrays import read_safetensors
-    from graphmill.files.snapshots import Snapshot
+    from graphmill.files.snapshots import FileSnapshot
 
     file = Path(path).expanduser()
     if not file.is_file():
         raise InvalidInput(f"expected a safetensors file; there is none at {str(file)!r}")
-    arrays = read_safetensors(Snapshot(file, file.name)).arrays
+    arrays = read_safetensors(FileSnapshot(file, file.name)).arrays
     return {name: lazy.whole for name, lazy in arrays.items()}
 
 

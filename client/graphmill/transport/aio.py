@@ -43,7 +43,7 @@ class LoopSignal:
         self._event.clear()
 
 
-class _Answer(NamedTuple):
+class _Response(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytearray
@@ -126,7 +126,7 @@ class LoopLink(Link):
         return state == "stored"
 
     async def _download(self, digest: Digest) -> bytearray:
-        async def ask(direct: bool) -> _Answer:
+        async def ask(direct: bool) -> _Response:
             target = exchanges.blob_target(digest, None, direct)
             return await self._request("GET", target, self._headers, None)
 
@@ -139,7 +139,7 @@ class LoopLink(Link):
 
     async def _request(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes | memoryview | None
-    ) -> _Answer:
+    ) -> _Response:
         try:
             answer = await self._ask(method, self.url + target, headers, body)
         except (aiohttp.ClientError, OSError) as error:
@@ -153,7 +153,7 @@ class LoopLink(Link):
 
     async def _ask_bucket(
         self, method: str, url: str, body: bytes | memoryview | None
-    ) -> _Answer | None:
+    ) -> _Response | None:
         """Uses a presigned URL, whose host must never see the token. None if that fails."""
         try:
             answer = await self._ask(method, exchanges.check_url(url), {}, body)
@@ -167,7 +167,7 @@ class LoopLink(Link):
 
     async def _ask(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | memoryview | None
-    ) -> _Answer:
+    ) -> _Response:
         large = body is not None and len(body) > _PART_BYTES
         async with self._http.request(
             method,
@@ -185,7 +185,7 @@ class LoopLink(Link):
             if large and response.status >= 300:
                 # The body that was announced was never sent, so the connection is of no more use.
                 response.close()
-            return _Answer(response.status, response.headers, received)
+            return _Response(response.status, response.headers, received)
 
     async def _await_callback(self, returned: object) -> None:
         if inspect.isawaitable(returned):

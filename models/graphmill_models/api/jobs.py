@@ -148,7 +148,7 @@ class ListJobs(Selection):
     limit: PageSize = 100
 
 
-class Feed(Request):
+class ReadFeed(Request):
     session: Name | None = None
     after: str | None = None
     limit: PageSize = 1000
@@ -226,7 +226,7 @@ EXTEND_DRAFT = Route(
 BUILD = Route("POST", GRAPH + "/build", SubmitBuild, Accepted, "Queue a build")
 SUBMIT_OP = Route("POST", SESSION + "/ops", SubmitOp, Accepted, "Submit a single op")
 AWAIT = Route("POST", "/v1/results", Await, Results, "Wait for jobs to end")
-FEED = Route("GET", "/v1/finished", Feed, Jobs, "Follow jobs as they end")
+FEED = Route("GET", "/v1/finished", ReadFeed, Jobs, "Follow jobs as they end")
 LIST_JOBS = Route("GET", "/v1/jobs", ListJobs, Jobs, "List jobs")
 GET_JOB = Route("GET", JOB, Empty, JobInfo, "Describe a job")
 GET_INSIGHTS = Route("GET", JOB + "/insights", Empty, Insights, "Get a job's dump and profile")

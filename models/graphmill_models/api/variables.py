@@ -51,7 +51,7 @@ class Get(Request, tag="get"):
     name: str
 
 
-class Export(Request, tag="export"):
+class ExportVariables(Request, tag="export"):
     """Its job's outputs are a state dict: no constants, and tied weights under each name."""
 
     names: list[Text] | None = None
@@ -92,7 +92,9 @@ class Close(Request, tag="close"):
     pass
 
 
-Command = Get | Export | Assign | Load | Checkpoint | DeleteCheckpoint | Restore | Fork | Close
+Command = (
+    Get | ExportVariables | Assign | Load | Checkpoint | DeleteCheckpoint | Restore | Fork | Close
+)
 
 
 class SubmitCommand(Request):

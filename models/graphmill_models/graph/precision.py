@@ -66,7 +66,7 @@ _SHAPED_LIKE_ANOTHER = frozenset(_aten("expand_as reshape_as type_as view_as"))
 _AUTOCAST = "higher_order.wrap_with_autocast"
 
 
-class _Source(IntEnum):
+class _Origin(IntEnum):
     """What a value is made from. A mixture counts as the greatest of its parts."""
 
     COUNTED = 0
@@ -78,7 +78,7 @@ class _Source(IntEnum):
 
 
 @dataclass
-class Plan:
+class Lowering:
     """For one block."""
 
     products: set[str] = field(default_factory=set)
@@ -87,16 +87,16 @@ class Plan:
     """The embeddings of a lowered table, whose results are raised."""
     values: set[str] = field(default_factory=set)
     """The variables that are held lowered, and their views."""
-    blocks: dict[tuple[str, int], "Plan"] = field(default_factory=dict)
+    blocks: dict[tuple[str, int], "Lowering"] = field(default_factory=dict)
     """For the blocks of control flow, by node and position among its arguments."""
     variables: frozenset[str] = frozenset()
     """The same variables, by their own names."""
 
 
-def plan(graph: Graph) -> Plan:
+def plan(graph: Graph) -> Lowering:
     learned = [variable.kind == "parameter" for variable in graph.variables]
     learned += ["float" in port.dtype for port in graph.signature.inputs]
-    found = _plan_block(graph.body, [_Source.LEARNED if x else _Source.COUNTED for x in learned])
+    found = _plan_block(graph.body, [_Origin.LEARNED if x else _Origin.COUNTED for x in learned])
     parameters = {
         value: variable.name
         for value, variable in zip(graph.body.inputs, graph.variables, strict=False)
@@ -123,40 +123,40 @@ def unmarked(block: Block) -> Block:
     return replace(block, nodes=list(map(plain, block.nodes)))
 
 
-def _plan_block(block: Block, inputs: list[_Source]) -> Plan:
-    found, sources = Plan(), dict(zip(block.inputs, inputs, strict=True))
+def _plan_block(block: Block, inputs: list[_Origin]) -> Lowering:
+    found, sources = Lowering(), dict(zip(block.inputs, inputs, strict=True))
 
-    def sources_of(*arguments: Argument) -> list[_Source]:
+    def sources_of(*arguments: Argument) -> list[_Origin]:
         return [sources[name] for name in references(*arguments)]
 
     for node in block.nodes:
         family = operators.family(node.op)
         if family in PRODUCTS and not node.exact:
             factors = sources_of(*map(node.kwargs.get, PRODUCTS[family][0]))
-            if factors and min(factors) > _Source.COUNTED and max(factors) == _Source.LEARNED:
+            if factors and min(factors) > _Origin.COUNTED and max(factors) == _Origin.LEARNED:
                 found.products.add(node.name)
         # Under its own autocast, a model has chosen every precision already.
         if node.op in operators.CONTROL_FLOW and node.op != _AUTOCAST:
             _, given = control_flow(node)
-            passed = [max(sources_of(operand), default=_Source.COUNTED) for operand in given]
+            passed = [max(sources_of(operand), default=_Origin.COUNTED) for operand in given]
             for at, inner in enumerate(node.args):
                 if isinstance(inner, Block):
                     found.blocks[node.name, at] = _plan_block(inner, passed)
         only_self = family in _SHAPED_LIKE_ANOTHER or family == "aten.to"
         parts = sources_of(node.kwargs.get("self")) if only_self else sources_of(*node.arguments())
-        sources[node.name] = _source(node, max(parts, default=_Source.COUNTED))
+        sources[node.name] = _source(node, max(parts, default=_Origin.COUNTED))
     return found
 
 
-def _source(node: Node, made_from: _Source) -> _Source:
+def _source(node: Node, made_from: _Origin) -> _Origin:
     dtype = node.kwargs.get("dtype")
     whole = isinstance(dtype, DType) and ("int" in dtype.name or dtype.name == "bool")
     if whole or node.default_float or operators.family(node.op) in _COUNTS:
-        return _Source.COUNTED
-    return min(made_from, _Source.CAST) if dtype == DType("float32") else made_from
+        return _Origin.COUNTED
+    return min(made_from, _Origin.CAST) if dtype == DType("float32") else made_from
 
 
-def _hold_lowered(body: Block, found: Plan, parameters: set[str]) -> None:
+def _hold_lowered(body: Block, found: Lowering, parameters: set[str]) -> None:
     """A parameter is held lowered if nothing reads it but lowered products and embeddings."""
     origins = {value: value for value in parameters}
     lookups: dict[str, list[str]] = defaultdict(list)

@@ -32,7 +32,7 @@ _SEND_BYTES = 4 * limits.MIB
 _Body = bytes | memoryview | None
 
 
-class _Answer(NamedTuple):
+class _Response(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
     body: bytearray
@@ -75,7 +75,7 @@ class Transport:
             self._request("PUT", exchanges.blob_target(digest, tenant), headers, body)
 
     def download(self, digest: Digest, tenant: str | None = None) -> bytearray:
-        def ask(direct: bool) -> _Answer:
+        def ask(direct: bool) -> _Response:
             target = exchanges.blob_target(digest, tenant, direct)
             return self._request("GET", target, self._headers, None)
 
@@ -108,7 +108,7 @@ class Transport:
 
     def _request(
         self, method: str, target: str, headers: Mapping[str, str], body: _Body
-    ) -> _Answer:
+    ) -> _Response:
         pauses, deadline = exchanges.pauses(self.patience), math.inf
         while True:
             problem: Exception
@@ -134,7 +134,7 @@ class Transport:
 
     def _ask_scheduler(
         self, method: str, target: str, headers: Mapping[str, str], body: _Body
-    ) -> _Answer:
+    ) -> _Response:
         if self._pid != os.getpid():
             self._pid = os.getpid()
             self.close()
@@ -155,7 +155,7 @@ class Transport:
         target: str,
         headers: Mapping[str, str],
         body: _Body,
-    ) -> _Answer:
+    ) -> _Response:
         try:
             answer = _ask(connection, method, target, headers, body)
         except BaseException:
@@ -165,7 +165,7 @@ class Transport:
             self._idle.append(connection)
         return answer
 
-    def _ask_bucket(self, method: str, url: str, body: _Body) -> _Answer | None:
+    def _ask_bucket(self, method: str, url: str, body: _Body) -> _Response | None:
         """Uses a presigned URL, whose host must never see the token. None if that fails."""
         parts = urlsplit(exchanges.check_url(url))
         try:
@@ -203,7 +203,7 @@ def _ask(
     target: str,
     headers: Mapping[str, str],
     body: _Body,
-) -> _Answer:
+) -> _Response:
     if body is None or len(body) <= _ASK_FIRST_BYTES:
         connection.request(method, target, body, headers)
     else:
@@ -216,10 +216,10 @@ def _ask(
         for start in range(0, len(view), _SEND_BYTES):
             connection.send(view[start : start + _SEND_BYTES])
     with connection.getresponse() as response:
-        return _Answer(response.status, response.headers, _read(response))
+        return _Response(response.status, response.headers, _read(response))
 
 
-def _early_answer(sock: socket.socket) -> _Answer | None:
+def _early_answer(sock: socket.socket) -> _Response | None:
     """The refusal that the server sends in place of `100 Continue`, if it sends one.
 
     Read by hand, because neither `http.client` nor urllib3 can stop at that status: they skip it,
@@ -234,7 +234,7 @@ def _early_answer(sock: socket.socket) -> _Answer | None:
                 raise http.client.RemoteDisconnected("the connection closed without an answer")
             status, headers = int(line[9:12]), http.client.parse_headers(stream)
             body = stream.read(int(headers.get("Content-Length", 0)))
-            return None if status == 100 else _Answer(status, headers, bytearray(body))
+            return None if status == 100 else _Response(status, headers, bytearray(body))
     except TimeoutError:
         # A proxy may ignore `Expect`, and wait for the body.
         return None

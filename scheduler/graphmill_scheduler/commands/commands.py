@@ -33,7 +33,7 @@ from graphmill_scheduler.tenants import blobs
 
 
 class Read(Struct, tag="read"):
-    """A `Get` or an `Export`, resolved to output names and the variables behind them."""
+    """A `Get` or an `ExportVariables`, resolved to output names and the variables behind them."""
 
     names: dict[str, str]
 
@@ -106,7 +106,7 @@ def _prepare(tx: Transaction, session: Session, command: api.Command) -> Queued:
     match command:
         case api.Get(name):
             return Read({"output": variables.find(variables.public(tx, session), name).name})
-        case api.Export(names, graph):
+        case api.ExportVariables(names, graph):
             return Read(variables.state_dict(tx, session, names, graph))
         case api.Assign(values):
             checked = variables.check_values(tx, session, values)

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import func, select, union_all
 
-from graphmill_models.api.jobs import Feed, JobInfo, Jobs, ListJobs
+from graphmill_models.api.jobs import JobInfo, Jobs, ListJobs, ReadFeed
 from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_models.ids import job_id, job_number
@@ -90,7 +90,7 @@ def listing(tx: Transaction, tenant: str, request: ListJobs) -> Jobs:
     return Jobs(page, page[-1].id if len(page) == request.limit else None)
 
 
-def feed(tx: Transaction, tenant: str, request: Feed) -> Jobs:
+def feed(tx: Transaction, tenant: str, request: ReadFeed) -> Jobs:
     """Cursors commit in order, so a reader that resumes from one misses nothing."""
     after = _position(request.after) if request.after else 0
     session = sessions.find(tx, tenant, request.session).id if request.session else None

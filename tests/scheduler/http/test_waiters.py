@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, closing
 import pytest
 
 from graphmill_models import tensors
-from graphmill_models.api.jobs import Feed, Item, Submit
+from graphmill_models.api.jobs import Item, ReadFeed, Submit
 from graphmill_models.api.sessions import AddGraph, OpenSession
 from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.graph import graphs
@@ -154,7 +154,7 @@ def test_a_commit_on_one_scheduler_wakes_polls_on_another(postgres_url):
             while await commits.read(listeners) < 2:
                 await asyncio.sleep(0.01)
             [job] = await commits.write(submit, 1)
-            request = Feed(after=(await commits.read(jobs.feed, "t", Feed())).next)
+            request = ReadFeed(after=(await commits.read(jobs.feed, "t", ReadFeed())).next)
             following = waiters.follow(
                 "ended",
                 "t",

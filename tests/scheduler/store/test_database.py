@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from graphmill_models.api.jobs import Feed
+from graphmill_models.api.jobs import ReadFeed
 from graphmill_models.errors import Conflict
 from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.db.statements import SQLITE
@@ -54,7 +54,7 @@ def test_no_statement_in_a_jobs_life_scans_or_sorts_a_table_that_grows(tmp_path,
     stage.beat(worker, [lease.task for lease in stage.leases])
     stage.play()
     stage.result(ids[0])
-    stage.read(jobs.feed, "default", Feed("s"))
+    stage.read(jobs.feed, "default", ReadFeed("s"))
     stage.sweep(after=30 * 24 * 3600)
     monkeypatch.undo()
 

@@ -3,7 +3,7 @@
 import pytest
 
 from graphmill_models.api.fleet import SetTenant
-from graphmill_models.api.jobs import Feed, Item, ListJobs, OpenGroup, ReadGroup, Retry, Submit
+from graphmill_models.api.jobs import Item, ListJobs, OpenGroup, ReadFeed, ReadGroup, Retry, Submit
 from graphmill_models.api.variables import Checkpoint
 from graphmill_models.errors import Conflict, InvalidInput, NotFound, Overloaded
 from graphmill_models.sql.tables import metadata
@@ -108,7 +108,7 @@ def test_the_feed_gives_each_ended_job_once_in_the_order_of_ending(stage):
     for job in reversed(ids):
         stage.write(cancellations.cancel, "default", job)
     seen, after = [], None
-    while (page := stage.read(jobs.feed, "default", Feed("s", after, limit=2))).jobs:
+    while (page := stage.read(jobs.feed, "default", ReadFeed("s", after, limit=2))).jobs:
         seen, after = seen + [job.id for job in page.jobs], page.next
     assert seen == ids[::-1]
 

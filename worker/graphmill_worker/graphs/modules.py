@@ -17,7 +17,7 @@ from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import nodes, operators
 from graphmill_models.graph.graphs import Graph
 from graphmill_models.graph.nodes import Argument, Block, Node
-from graphmill_models.graph.precision import Plan, operands, plan
+from graphmill_models.graph.precision import Lowering, operands, plan
 from graphmill_worker.graphs import casts, value_checks
 from graphmill_worker.graphs.mutations import find_mutations
 from graphmill_worker.graphs.schemas import bind, resolve_arithmetic, resolve_operator
@@ -41,7 +41,7 @@ def build_module(
     keep the signature's dtypes. Each of the graph's nodes has its `name` and `layer` in `meta`.
     """
     mutations = find_mutations(graph)
-    builder = _Builder(graph.body, device, precision, plan(graph) if precision else Plan())
+    builder = _Builder(graph.body, device, precision, plan(graph) if precision else Lowering())
     write_backs = []
     if mutations.needs_exported_strides:
         for value, variable in zip(graph.body.inputs, graph.variables, strict=False):
@@ -72,7 +72,7 @@ def written_variables(graph: Graph) -> set[str]:
 
 class _Builder:
     def __init__(
-        self, block: Block, device: torch.device, precision: torch.dtype | None, lowering: Plan
+        self, block: Block, device: torch.device, precision: torch.dtype | None, lowering: Lowering
     ) -> None:
         self._block, self._device = block, device
         self._precision, self._lowering = precision, lowering
@@ -150,7 +150,7 @@ class _Builder:
         args: list[Any] = [
             self._subgraph(
                 argument,
-                self._lowering.blocks.get((node.name, position), Plan()),
+                self._lowering.blocks.get((node.name, position), Lowering()),
                 is_predicate=name == "while_loop" and position == 0,
             )
             if isinstance(argument, Block)
@@ -166,7 +166,7 @@ class _Builder:
             args[-1] = tuple(args[-1])
         return self.call(getattr(torch.ops.higher_order, name), *args)
 
-    def _subgraph(self, block: Block, lowering: Plan, is_predicate: bool) -> fx.Node:
+    def _subgraph(self, block: Block, lowering: Lowering, is_predicate: bool) -> fx.Node:
         builder = _Builder(block, self._device, self._precision, lowering)
         outputs = builder.add_nodes()
         return self._attribute(

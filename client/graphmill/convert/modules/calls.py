@@ -29,7 +29,7 @@ SKIP = "check=False adds the graph as it is"
 
 
 @dataclass
-class Record:
+class CallLog:
     """What one side did over a series of calls."""
 
     outputs: list[list[Tensor]] = field(default_factory=list)
@@ -69,8 +69,8 @@ def check_calls(candidate: Candidate, example: Arguments) -> list[str]:
 
 def run_module(
     candidate: Candidate, calls: Sequence[Arguments], prepare: Callable[[], object] | None = None
-) -> Record:
-    original, record = candidate.original, Record()
+) -> CallLog:
+    original, record = candidate.original, CallLog()
     with original.borrowed():
         if prepare:
             prepare()
@@ -91,8 +91,8 @@ def run_graph(
     candidate: Candidate,
     calls: Sequence[Arguments],
     observer: Callable[[Node, Any], None] | None = None,
-) -> Record:
-    original, record = candidate.original, Record()
+) -> CallLog:
+    original, record = candidate.original, CallLog()
     with original.borrowed():
         variables = candidate.variables()
         run = candidate.runner(variables, observer)
@@ -113,7 +113,7 @@ def same_outputs(got: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
 
 
 def _call(
-    run: Callable[[Arguments, int], list[Tensor]], arguments: Arguments, seed: int, record: Record
+    run: Callable[[Arguments, int], list[Tensor]], arguments: Arguments, seed: int, record: CallLog
 ) -> bool:
     try:
         record.outputs.append([output.detach().clone() for output in run(arguments, seed)])
@@ -125,7 +125,7 @@ def _call(
 
 def _compare(
     candidate: Candidate, calls: Sequence[Arguments], prepare: Callable[[], object] | None = None
-) -> Record:
+) -> CallLog:
     """Gives the module's record. Where the module fails, PyTorch has no answer to compare."""
     expected = run_module(candidate, calls, prepare)
     got = run_graph(candidate, calls[: len(expected.outputs)])
@@ -161,7 +161,7 @@ def _output_fault(candidate: Candidate, got: list[Tensor], expected: list[Tensor
     )
 
 
-def _differing_variable(candidate: Candidate, got: Record, expected: Record) -> str | None:
+def _differing_variable(candidate: Candidate, got: CallLog, expected: CallLog) -> str | None:
     for name in got.state | expected.state:
         unchanged = candidate.original.attribute(name)
         ours, theirs = got.state.get(name, unchanged), expected.state.get(name, unchanged)
@@ -171,7 +171,7 @@ def _differing_variable(candidate: Candidate, got: Record, expected: Record) -> 
     return None
 
 
-def _refusal(candidate: Candidate, fault: str, record: Record) -> InvalidGraph:
+def _refusal(candidate: Candidate, fault: str, record: CallLog) -> InvalidGraph:
     changes = record.restless or record.changes
     if record.draws:
         cure = (

@@ -79,7 +79,7 @@ class _SavedTensor:
             torch._C._autograd._unsafe_set_version_counter((tensor,), (self._version,))
 
 
-class Snapshot:
+class ModuleSnapshot:
     """Of a module, what it refers to, and the random state of torch, NumPy and Python."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from graphmill.convert.modules.examples import Arguments, mapped, tensors, varied
 from graphmill.convert.modules.interpreter import Interpreter, Observer
-from graphmill.convert.modules.snapshots import Snapshot
+from graphmill.convert.modules.snapshots import ModuleSnapshot
 from graphmill.convert.programs import read_program
 from graphmill.convert.translation import Converted, translate
 from graphmill_models.graph.expressions import evaluate
@@ -30,7 +30,7 @@ class Original:
     """The caller's module. Whatever is done to it inside `borrowed` is undone afterwards."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.snapshot = module, Snapshot(module)
+        self.module, self.snapshot = module, ModuleSnapshot(module)
         self.name = type(module).__name__
         self._inference_only = any(map(Tensor.is_inference, module.parameters()))
         self._caching: list[Any] = []

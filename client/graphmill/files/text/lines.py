@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from graphmill.files.snapshots import Snapshot
+from graphmill.files.snapshots import FileSnapshot
 from graphmill.files.tables import Row, Table
 from graphmill_models.errors import InvalidInput
 from graphmill_models.limits import MIB
@@ -17,7 +17,7 @@ LINE_CHARACTERS = 256 * MIB
 
 @dataclass(frozen=True)
 class TextFile:
-    snapshot: Snapshot
+    snapshot: FileSnapshot
     encoding: str
 
     @property

@@ -88,7 +88,7 @@ async def await_results(call: Exchange, request: api.Await) -> api.Results:
 
 
 @endpoints.serve(api.FEED)
-async def follow_finished(call: Exchange, request: api.Feed) -> api.Jobs:
+async def follow_finished(call: Exchange, request: api.ReadFeed) -> api.Jobs:
     async def read() -> api.Jobs:
         page = await call.read(jobs.feed, call.tenant, request)
         request.after = page.next
