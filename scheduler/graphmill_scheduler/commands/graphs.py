@@ -33,6 +33,10 @@ _LEFT_IN_TRAINING = (
     "this graph has no optimizer, but was exported in training mode ({}), so an input's answer "
     "varies from job to job. For inference, call model.eval() before exporting it"
 )
+_OLD_CODEC = (
+    "this graph was first added from another place or revision, or with other labels, prompts or "
+    "tokenizer settings, and encode and decode still use those. Pass replace=True for the new ones"
+)
 _ONE_SEED = (
     "with a seed on the graph or its session, every step draws the same random numbers, such as "
     "dropout's mask. Give each step its own, as in submit_many(batches, seed=range(len(batches)))"
@@ -47,7 +51,10 @@ def add(
     if corrected := _corrected(tx, session, graph, upload, request.options, parsed):
         return _install(tx, session, graph, corrected)
     if same := _already_there(tx, session, graph, upload, request.options, request.replace):
-        return _info(tx, same)
+        info = _info(tx, same)
+        # No Conflict: a codec also differs when its model was only moved, or got a new README.
+        info.warnings += [_OLD_CODEC] * (info.codec != upload.codec)
+        return info
     chosen = policy.resolve(upload, request.options, sessions.own_options(session))
     existing = _existing(tx, session)
     plan = sharing.plan(graph, upload, chosen, existing, replacing=request.replace)
@@ -107,7 +114,7 @@ def _already_there(
         "weights": stored.upload.weights == upload.weights,
         "options": _same_options(stored.given, given),
     }
-    if all(parts.values()):
+    if all(parts.values()) and not (replacing and stored.upload.codec != upload.codec):
         return graph
     if not replacing:
         other = " and ".join(part for part, same in parts.items() if not same)

@@ -140,13 +140,13 @@ class Stage:
     def value(self, number, shape=(1, 1, 1, 1)):
         return Tensor("float32", shape, blob=self.upload(floats(*[number] * shape[0]).data))
 
-    def add(self, name, weights=None, replace=False, shape=(1, 1, 1, 1), **options):
+    def add(self, name, weights=None, replace=False, shape=(1, 1, 1, 1), codec=(), **options):
         weights = {"w": 0.0} if weights is None else weights
         graph = graph_of(list(weights), BATCHABLE if "max_batch" in options else SIGNATURE, shape)
         values = zip(graph.variables, weights.values(), strict=True)
         stored = {variable.name: self.value(number, shape).blob for variable, number in values}
         blob = self.upload(graph_format.encode(graph))
-        request = AddGraph(blob, stored, GraphOptions(**options), replace)
+        request = AddGraph(blob, stored, GraphOptions(**options), replace, dict(codec))
         return self.change(graphs.add, name, request, graph)
 
     def submit(self, graph, x=None, key=None, **options):

@@ -280,3 +280,13 @@ def test_a_rollout_goes_by_every_name_of_a_tied_weight(stage):
     stage.session = "s"
     assert "values differ" in stage.result(stage.command(Load("untied", "apart"))).error.error
     assert value_of(stage, "head") == stage.value(1.0)
+
+
+def test_another_codec_is_taken_by_a_replacement_and_otherwise_warned_of(stage):
+    old, new = {"recipe": "old labels"}, {"recipe": "new labels"}
+    stage.add("g", codec=old)
+    assert stage.add("g", codec=old).warnings == []
+    kept = stage.add("g", codec=new)
+    assert (kept.codec, "replace=True" in kept.warnings[0]) == (old, True)
+    replaced = stage.add("g", replace=True, codec=new)
+    assert (replaced.codec, replaced.warnings) == (new, [])
