@@ -17,7 +17,7 @@ from graphmill.hf.repositories import Repository, installed
 
 __all__ = ["Codec", "HubModel", "load", "open_codec"]
 
-_EXPORT_VERSION = 2
+_EXPORT_VERSION = 3
 """Raised whenever the same model would be exported differently, to retire cached exports."""
 
 
@@ -35,15 +35,18 @@ def load(name: str) -> HubModel:
     libraries = installed("torch", "transformers")
     repository = Repository.find(name.removeprefix("hf:"))
     key = cache_key(repository.name, repository.revision, libraries, _EXPORT_VERSION)
-    program, record = (cache_folder("hf") / f"{key}{suffix}" for suffix in (".pt2", ".json"))
+    folder = cache_folder("hf")
+    if repository.is_offline and not (folder / f"{key}.json").exists():
+        key += "-offline"  # It may lack settings, so it must not stand in for an online export.
+    program, record = folder / f"{key}.pt2", folder / f"{key}.json"
     if not (program.exists() and record.exists()):
         from graphmill.hf.tasks import find_task
 
-        task = find_task(repository)
+        task, chain = find_task(repository)
         from graphmill.hf.exports import export
 
         with atomically(program) as file:
-            recipe = export(repository, task, file)
+            recipe = export(repository, task, chain, file)
         with atomically(record) as file:
             file.write(msgspec.json.encode(recipe))
     text = record.read_text(encoding="utf-8")

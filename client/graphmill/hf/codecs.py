@@ -1,7 +1,5 @@
 """From a text or an image to a graph's inputs, and from its outputs to an answer."""
 
-import io
-import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -19,13 +17,16 @@ from graphmill_models.arrays import Array
 from graphmill_models.errors import InvalidGraph, InvalidInput
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
     from tokenizers import Tokenizer
 
 Result = Mapping[str, Array]
 
 CHARACTERS_PER_TOKEN = 256
-"""Far more than any token has. Text past that many for each token is dropped unread."""
+"""A first guess at how much of a long text is enough."""
+SPARE_TOKENS = 256
+"""Cutting a word in two changes its tokens, so the cut must lie well past the last one used."""
+MOST_CHARACTERS = 2**22
+MOST_PIXELS = 2**27
 
 
 class Encoded(NamedTuple):
@@ -85,15 +86,20 @@ class TextCodec(Codec):
     def tokenizer(self) -> "Tokenizer":
         return open_tokenizer(self.recipe)
 
+    @cached_property
+    def _uncut_tokenizer(self) -> "Tokenizer":
+        tokenizer = open_tokenizer(self.recipe)
+        tokenizer.no_truncation()
+        return tokenizer
+
+    @cached_property
+    def _keeps_end(self) -> bool:
+        return (self.tokenizer.truncation or {}).get("direction") == "left"
+
     def prepare(self, item: Any) -> Encoded:
         texts = self._texts(item)
-        most = self.recipe.max_length * CHARACTERS_PER_TOKEN
-        keeps_end = (self.tokenizer.truncation or {}).get("direction") == "left"
-        first, *second = (text[-most:] if keeps_end else text[:most] for text in texts)
-        try:
-            encoding = self.tokenizer.encode(first, second[0] if second else None)
-        except TypeError:
-            raise InvalidInput("the text holds half of a Unicode surrogate pair") from None
+        parts = list(map(self._enough_of, texts))
+        encoding = self._tokenize(self.tokenizer, *parts)
         if not encoding.ids:
             raise InvalidInput("the text has no tokens")
         values: dict[str, Any] = {
@@ -103,9 +109,39 @@ class TextCodec(Codec):
         }
         if "offsets" in self.recipe.fills:
             special = np.array(encoding.special_tokens_mask, bool)[:, None]
-            values["offsets"] = np.where(special, NO_OFFSET, encoding.offsets)
+            skipped = (len(texts[0]) - len(parts[0])) * self._keeps_end
+            values["offsets"] = np.where(special, NO_OFFSET, np.add(encoding.offsets, skipped))
         inputs = {name: np.array([values[name]], np.int64) for name in self.recipe.fills}
-        return Encoded(inputs, bool(encoding.overflowing) or max(map(len, texts)) > most)
+        return Encoded(inputs, bool(encoding.overflowing) or parts != texts)
+
+    def _enough_of(self, text: str) -> str:
+        """A part with all the tokens that the model will see, to spare tokenising a whole book.
+
+        Its length alone does not tell: any number of spaces may give no token at all.
+        """
+        size = min(self.recipe.max_length * CHARACTERS_PER_TOKEN, MOST_CHARACTERS)
+        while size < len(text):
+            part = text[-size:] if self._keeps_end else text[:size]
+            tokens = len(self._tokenize(self._uncut_tokenizer, part))
+            if tokens >= self.recipe.max_length + SPARE_TOKENS:
+                return part
+            if size == MOST_CHARACTERS:
+                raise InvalidInput(
+                    f"the text has {len(text):,} characters, and only {tokens:,} tokens in the "
+                    f"{size:,} that are read at most. Remove its runs of spaces or filler"
+                )
+            size = min(8 * size, MOST_CHARACTERS)
+        return text
+
+    def _tokenize(self, tokenizer: "Tokenizer", first: str, second: str | None = None) -> Any:
+        try:
+            special = self.recipe.adds_special_tokens
+            return tokenizer.encode(first, second, add_special_tokens=special)
+        except TypeError:
+            raise InvalidInput("the text holds half of a Unicode surrogate pair") from None
+        except Exception as error:
+            # The library has no error class of its own. A pair may be too long for `only_second`.
+            raise InvalidInput(f"cannot tokenise the text: {error}") from None
 
     def _texts(self, item: Any) -> list[str]:
         is_pair = self.takes_pairs and isinstance(item, tuple | list) and len(item) == 2
@@ -114,7 +150,8 @@ class TextCodec(Codec):
             expected = "one text, or a pair of texts" if self.takes_pairs else "one text"
             raise InvalidInput(f"a {self.recipe.task} model takes {expected}; got {item!r:.60}")
         texts[0] = self.recipe.prompt + texts[0]
-        return [text.lower() for text in texts] if self.recipe.lower_case else texts
+        # The pipeline reads a pair with an empty second text as one text; a CrossEncoder does not.
+        return texts if texts[-1] or self.recipe.task == "reranking" else texts[:1]
 
 
 class RerankingCodec(TextCodec):
@@ -139,7 +176,7 @@ class EntityCodec(TextCodec):
     def decode(self, result: Result, item: Any = None) -> list[dict[str, Any]]:
         """Given the text as `item`, a word that the tokenizer lacks is spelled as it was there."""
         tokens, scores = _only_row(result, "tokens"), self._scores(result)
-        return group_entities(tokens, scores, self.recipe.labels, self.tokenizer, item)
+        return group_entities(tokens, scores, self.recipe, self.tokenizer, item)
 
 
 class ImageCodec(Codec):
@@ -151,28 +188,20 @@ class ImageCodec(Codec):
         return repository_of(self.recipe).pretrained(AutoImageProcessor, backend="pil")
 
     def prepare(self, item: Any) -> Encoded:
-        pixels = self.processor(images=_rgb_image(item), return_tensors="np")["pixel_values"]
+        processor = self.processor
+        from graphmill.hf.pictures import open_picture
+
+        picture = open_picture(item)
+        short, long = sorted(picture.size)
+        # Scaled by its short side, a strip of one pixel would fill the memory.
+        edge = (getattr(processor, "size", None) or {}).get("shortest_edge") or 0
+        if not short or edge * edge * long > MOST_PIXELS * short:
+            raise InvalidInput(
+                f"the image is too narrow, at {picture.width:,} x {picture.height:,}: "
+                f"the model's resizing would give it more than {MOST_PIXELS:,} pixels"
+            )
+        pixels = processor(images=picture, return_tensors="np")["pixel_values"]
         return Encoded({"pixel_values": np.asarray(pixels, np.float32)})
-
-
-def _rgb_image(item: Any) -> "Image":
-    """A path is only ever opened as a file, never fetched as a URL."""
-    from PIL import Image, ImageOps
-
-    try:
-        if isinstance(item, str | os.PathLike | bytes):
-            with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as image:
-                return _rgb_image(image)
-        if isinstance(item, np.ndarray) and item.dtype == np.uint8:
-            return _rgb_image(Image.fromarray(item))
-        if isinstance(item, Image.Image):
-            return ImageOps.exif_transpose(item).convert("RGB")
-    except (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError) as error:
-        raise InvalidInput(f"cannot read the image: {error}") from None
-    raise InvalidInput(
-        "an image is a path, a file's bytes, a Pillow image, or a uint8 array of "
-        f"height x width x channels; got {type(item).__name__} {getattr(item, 'dtype', '')}".strip()
-    )
 
 
 _CODECS: dict[str, type[Codec]] = {

@@ -3,7 +3,8 @@
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from graphmill.hf.recipes import NO_OFFSET
+from graphmill.hf.recipes import NO_OFFSET, Recipe
+from graphmill.hf.tokenizers import unknown_token
 from graphmill_models.arrays import Array
 
 if TYPE_CHECKING:
@@ -28,10 +29,10 @@ class Token(NamedTuple):
 
 
 def group_entities(
-    tokens: Array, scores: Array, labels: list[str], tokenizer: "Tokenizer", text: str | None
+    tokens: Array, scores: Array, recipe: Recipe, tokenizer: "Tokenizer", text: str | None
 ) -> list[dict[str, Any]]:
     """`tokens` has a row of id, start and end for each row of `scores`."""
-    unknown = getattr(tokenizer.model, "unk_token", None) or "<unk>"
+    unknown = recipe.unknown_token or unknown_token(tokenizer)
     runs: list[list[Token]] = []
     for (index, start, end), row in zip(tokens.tolist(), scores, strict=True):
         if start == NO_OFFSET:
@@ -39,7 +40,7 @@ def group_entities(
         spelling = tokenizer.id_to_token(index) or unknown
         if spelling == unknown and text is not None:
             spelling = text[start:end]
-        token = Token(spelling, start, end, labels[row.argmax()], float(row.max()))
+        token = Token(spelling, start, end, recipe.labels[row.argmax()], float(row.max()))
         if runs and token.continues(runs[-1][-1]):
             runs[-1].append(token)
         else:

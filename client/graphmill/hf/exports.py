@@ -3,27 +3,30 @@
 import inspect
 from typing import Any, BinaryIO
 
+import msgspec
 import torch
 import transformers
 from msgspec.structs import replace
 from PIL import Image
 from torch import Tensor, nn
 
-from graphmill.hf.codecs import codec_for
-from graphmill.hf.pooling import Pooling, load_pooling
+from graphmill.hf.codecs import ImageCodec, codec_for
+from graphmill.hf.modules import MODEL_FILE, Chain
 from graphmill.hf.recipes import NO_OFFSET, Recipe, Task
 from graphmill.hf.repositories import Repository, quietly
-from graphmill.hf.tasks import find_activation
-from graphmill.hf.tokenizers import load_pretrained, remember
+from graphmill.hf.settings import EncoderSettings, ModelSettings
+from graphmill.hf.stages import Stages, activation
+from graphmill.hf.tasks import saved_activation, usual_activation
+from graphmill.hf.tokenizers import adopt, load_pretrained, open_tokenizer
 from graphmill_models.errors import InvalidGraph
 
 DEFAULT_MAX_LENGTH = 512
 _NO_LIMIT = 10**6
 """A tokenizer with no limit reports a huge one."""
+_PADDING = -1
+"""Stands for padding in a model that has no token for it. Any real one could end a text."""
 
 _LOADERS = {
-    "text-classification": "AutoModelForSequenceClassification",
-    "reranking": "AutoModelForSequenceClassification",
     "token-classification": "AutoModelForTokenClassification",
     "image-classification": "AutoModelForImageClassification",
 }
@@ -34,7 +37,7 @@ Inputs = dict[str, Tensor]
 class Served(nn.Module):
     """Gives a model plain named outputs, and leaves its weights under their own names."""
 
-    def __init__(self, model: Any, pooling: Pooling | None = None) -> None:
+    def __init__(self, model: Any, pooling: Stages | None = None) -> None:
         super().__init__()
         self._modules.update(model._modules)
         self._parameters.update(model._parameters)
@@ -50,6 +53,14 @@ class ImageModel(Served):
 
 
 class TextModel(Served):
+    def __init__(self, model: Any, pooling: Stages | None, task: Task) -> None:
+        super().__init__(model, pooling)
+        self.output = "embedding" if task == "sentence-embedding" else "logits"
+        self.marks = model.config.pad_token_id == _PADDING
+        if self.marks:
+            embeddings = model.get_input_embeddings()
+            embeddings.register_forward_pre_hook(lambda _, ids: ids[0].clamp(min=0))
+
     def forward(
         self,
         input_ids: Tensor,
@@ -64,9 +75,12 @@ class TextModel(Served):
                     same = other.shape[axis] == input_ids.shape[axis]
                     torch._check(same)  # type: ignore[no-untyped-call]
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        outputs = self.call(input_ids=input_ids, attention_mask=attention_mask, **types)
+        ids = input_ids.masked_fill(attention_mask == 0, _PADDING) if self.marks else input_ids
+        outputs = self.call(input_ids=ids, attention_mask=attention_mask, **types)
         if self.pooling is not None:
-            return {"embedding": self.pooling(outputs[0], attention_mask)}
+            chain = self.pooling.chain
+            result = self.pooling(outputs[chain.encoder.handover[0]], attention_mask)
+            return {self.output: result}
         if offsets is None:
             return {"logits": outputs.logits.float()}
         # Tokens and their places come back with the scores, so a result can be decoded alone.
@@ -74,23 +88,23 @@ class TextModel(Served):
         return {"logits": outputs.logits.float(), "tokens": tokens}
 
 
-def export(repository: Repository, task: Task, file: BinaryIO) -> Recipe:
+def export(repository: Repository, task: Task, chain: Chain | None, file: BinaryIO) -> Recipe:
     """Writes the model to `file` as a .pt2."""
-    model = _load_model(repository, task)
-    recipe = Recipe(repository.name, repository.revision, task)
+    model = _load_model(repository, task, chain or Chain())
+    recipe, last = Recipe(repository.name, repository.revision, task), None
     if task != "sentence-embedding":
-        labels = [str(model.config.id2label[index]) for index in range(model.config.num_labels)]
-        activation = find_activation(repository, task, len(labels))
-        recipe = replace(recipe, labels=labels, activation=activation)
+        recipe, last = _scoring(repository, model.config, recipe, chain or Chain())
     if task == "image-classification":
         served: Served = ImageModel(model)
-        example, axes = _image_example(recipe)
+        example, axes = _image_example(repository, recipe)
     else:
-        served, recipe = _text_model(repository, model, recipe)
+        served, recipe = _text_model(repository, model, recipe, chain, last)
         example, axes = _text_example(recipe), [0, 1]
     dynamic = {name: dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for name in example}
     try:
         with quietly():
+            if recipe.fills:
+                recipe = replace(recipe, pads=_ignores_padding(served, recipe))
             program = torch.export.export(served, (), example, dynamic_shapes=dynamic)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
@@ -99,16 +113,28 @@ def export(repository: Repository, task: Task, file: BinaryIO) -> Recipe:
     return recipe
 
 
-def _load_model(repository: Repository, task: Task) -> Any:
+def _load_model(repository: Repository, task: Task, chain: Chain) -> Any:
+    encoder = chain.encoder
     config = repository.pretrained(transformers.AutoConfig)
+    if unknown := [k for k in encoder.config_kwargs if k[:1] == "_" or k not in config.to_dict()]:
+        raise repository.unsupported(
+            "sentence_bert_config.json", f"`config_kwargs` sets {unknown[0]!r}, which is unknown"
+        )
+    if encoder.config_kwargs:
+        config = repository.pretrained(transformers.AutoConfig, **encoder.config_kwargs)
     config.use_cache, config.return_dict = False, True
-    # Of a model such as T5, only the first of these leaves out the decoder.
-    has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-    encoder = "AutoModelForTextEncoding" if has_encoder else "AutoModel"
-    loader = getattr(transformers, _LOADERS.get(task, encoder))
-    model, report = repository.pretrained(loader, config=config, output_loading_info=True)
-    # An embedding never passes through BERT's own pooler, so many models are saved without it.
-    unused = ("pooler.",) if task == "sentence-embedding" else ()
+    if encoder.transformer_task == "sequence-classification":
+        loader = _LOADERS.get(task, "AutoModelForSequenceClassification")
+    else:
+        # Of a model such as T5, only the first of these leaves out the decoder.
+        has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        loader = "AutoModelForTextEncoding" if has_encoder else "AutoModel"
+    options = msgspec.to_builtins(encoder.model_kwargs)
+    model, report = repository.pretrained(
+        getattr(transformers, loader), config=config, output_loading_info=True, **options
+    )
+    # Tokens' vectors never pass through BERT's own pooler, so many models are saved without it.
+    unused = ("pooler.",) if encoder.handover[0] == "last_hidden_state" else ()
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         raise InvalidGraph(
             f"hf:{repository.name} has no weights for {', '.join(missing[:4])}, "
@@ -116,12 +142,53 @@ def _load_model(repository: Repository, task: Task) -> Any:
         )
     if unused and getattr(model, "pooler", None) is not None:
         model.pooler = None
+    for name in chain.model.keep_in_fp32_modules or ():
+        _keep_in_float32(repository, model, name)
     return model.eval()
 
 
-def _image_example(recipe: Recipe) -> tuple[Inputs, list[int]]:
+def _keep_in_float32(repository: Repository, model: nn.Module, name: str) -> None:
+    """`name` counts from the chain. The modules after the transformer are float32 in any case."""
+    if not name.startswith("0."):
+        return
+    layer = dict(model.named_modules(prefix="0.model")).get(name)
+    if not isinstance(layer, nn.Linear):
+        raise repository.unsupported(
+            MODEL_FILE, f"`keep_in_fp32_modules` names {name!r}, which is no linear layer"
+        )
+    if layer.weight.dtype != torch.float32:
+        layer.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+
+
+def _scoring(
+    repository: Repository, config: Any, recipe: Recipe, chain: Chain
+) -> tuple[Recipe, nn.Module | None]:
+    """The labels and their activation. One that a codec cannot compute is left to the graph."""
+    count = chain.score_count or config.num_labels
+    names = config.id2label if count == config.num_labels else {}
+    labels = [str(names.get(index, f"LABEL_{index}")) for index in range(count)]
+    recipe = replace(recipe, labels=labels, activation=usual_activation(config, recipe.task, count))
+    path, name = saved_activation(config, chain)
+    if name is None or recipe.task not in ("reranking", "text-classification"):
+        return recipe, None
+    if name.startswith("torch.") and name.endswith(".Softmax"):
+        return replace(recipe, activation="softmax"), None
+    function = activation(repository, path, name)
+    if isinstance(function, nn.Identity) and count > 1:
+        return recipe, None  # Saved whenever none was chosen, and a label's score needs one.
+    if isinstance(function, nn.Sigmoid):
+        return replace(recipe, activation="sigmoid"), None
+    last = None if isinstance(function, nn.Identity) else function
+    return replace(recipe, activation="identity"), last
+
+
+def _image_example(repository: Repository, recipe: Recipe) -> tuple[Inputs, list[int]]:
     """An example, and its axes that differ between images: not every model crops them alike."""
-    codec = codec_for(recipe)
+    codec = ImageCodec(recipe)
+    if others := set(codec.processor(images=Image.new("RGB", (96, 64)))) - {"pixel_values"}:
+        raise repository.unsupported(
+            "preprocessor_config.json", f"the model also takes {', '.join(sorted(others))}"
+        )
     wide, tall = (
         codec.encode(Image.new("RGB", size))["pixel_values"] for size in ((96, 64), (64, 96))
     )
@@ -129,37 +196,60 @@ def _image_example(recipe: Recipe) -> tuple[Inputs, list[int]]:
     return {"pixel_values": torch.from_numpy(wide.repeat(2, 0))}, axes
 
 
-def _text_model(repository: Repository, model: Any, recipe: Recipe) -> tuple[Served, Recipe]:
-    tokenizer = load_pretrained(repository)
-    if getattr(model.config, "pad_token_id", None) is None:
-        # A decoder finds each row's last token by looking for this one.
+def _text_model(
+    repository: Repository, model: Any, recipe: Recipe, saved: Chain | None, last: nn.Module | None
+) -> tuple[Served, Recipe]:
+    chain = saved or Chain()
+    encoder, text = chain.encoder, chain.encoder.text
+    tokenizer = load_pretrained(repository, encoder.processor_kwargs)
+    if recipe.task == "reranking" and not saved and tokenizer.chat_template:
+        raise repository.unsupported(
+            "tokenizer_config.json", "a CrossEncoder would send pairs through its `chat_template`"
+        )
+    recipe = replace(
+        recipe,
+        fills=_fills(model, tokenizer, recipe.task),
+        max_length=_max_length(model, tokenizer, encoder),
+        prompt=chain.prompt,
+        lower_case=encoder.do_lower_case,
+        dimensions=chain.dimensions,
+        tokenizer=encoder.processor_kwargs,
+        truncation=text.truncation if isinstance(text.truncation, str) else "longest_first",
+        adds_special_tokens=text.add_special_tokens is not False,
+    )
+    recipe = adopt(repository, recipe, tokenizer)
+    stages = None
+    if chain.stages or last or recipe.task == "sentence-embedding":
+        scoring = chain if saved else Chain(ModelSettings("CrossEncoder"))
+        stages = Stages(repository, scoring, _prompt_tokens(recipe, tokenizer), last)
+    return TextModel(model, stages, recipe.task), recipe
+
+
+def _fills(model: Any, tokenizer: Any, task: Task) -> dict[str, int]:
+    padding = getattr(model.config, "pad_token_id", None)
+    if padding is None:
         known = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-        model.config.pad_token_id = next(token for token in known if token is not None)
-    fills = {"input_ids": model.config.pad_token_id, "attention_mask": 0}
+        padding = next(token for token in known if token is not None)
+        # A decoder that classifies finds each row's last token by looking for this one.
+        finds_last = type(model).__name__.endswith("ForSequenceClassification")
+        model.config.pad_token_id = _PADDING if finds_last else padding
+    fills = {"input_ids": padding, "attention_mask": 0}
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
     if takes_types and "token_type_ids" in tokenizer.model_input_names:
         fills["token_type_ids"] = 0
-    if recipe.task == "token-classification":
+    if task == "token-classification":
         fills["offsets"] = NO_OFFSET
-    embeds = recipe.task == "sentence-embedding"
-    settings = repository.json("sentence_bert_config.json") if embeds else {}
-    limit = settings.get("max_seq_length") or tokenizer.model_max_length
-    limit = min(limit, _positions(model))
-    recipe = replace(
-        recipe,
-        fills=fills,
-        max_length=limit if limit < _NO_LIMIT else DEFAULT_MAX_LENGTH,
-        lower_case=bool(settings.get("do_lower_case")),
-    )
-    pooling = None
-    if embeds:
-        settings = repository.json("config_sentence_transformers.json")
-        prompt = settings.get("prompts", {}).get(settings.get("default_prompt_name")) or ""
-        recipe = replace(recipe, prompt=prompt)
-        pooling = load_pooling(repository, _prompt_tokens(tokenizer, prompt))
-    served = TextModel(model, pooling)
-    remember(recipe, tokenizer)
-    return served, replace(recipe, pads=_ignores_padding(served, recipe))
+    return fills
+
+
+def _max_length(model: Any, tokenizer: Any, encoder: EncoderSettings) -> int:
+    chosen = encoder.processor_kwargs.get("model_max_length")
+    chosen = encoder.text.max_length or chosen or encoder.max_seq_length
+    limit = int(chosen or tokenizer.model_max_length)
+    # Rotary positions are computed, so such a model can be asked to go past its usual length.
+    if not (chosen and getattr(model.config, "rope_parameters", None)):
+        limit = min(limit, _positions(model))
+    return limit if limit < _NO_LIMIT else DEFAULT_MAX_LENGTH
 
 
 def _positions(model: Any) -> int:
@@ -171,13 +261,17 @@ def _positions(model: Any) -> int:
     return count if count > 0 else _NO_LIMIT
 
 
-def _prompt_tokens(tokenizer: Any, prompt: str) -> int:
-    tokens = tokenizer(prompt)["input_ids"] if prompt else []
+def _prompt_tokens(recipe: Recipe, tokenizer: Any) -> int:
+    special = recipe.adds_special_tokens
+    encoding = open_tokenizer(recipe).encode(recipe.prompt, add_special_tokens=special)
+    tokens = encoding.ids if recipe.prompt else []
     return len(tokens) - bool(tokens and tokens[-1] in tokenizer.all_special_ids)
 
 
 def _text_example(recipe: Recipe) -> Inputs:
-    inputs = codec_for(recipe).prepare("A few words of text").inputs
+    text = "A few words of text"
+    cuts_second = recipe.truncation == "only_second" and recipe.task != "sentence-embedding"
+    inputs = codec_for(recipe).prepare(("A", text) if cuts_second else text).inputs
     return {name: torch.from_numpy(array.repeat(2, 0)) for name, array in inputs.items()}
 
 

@@ -12,6 +12,21 @@ Task = Literal[
     "image-classification",
 ]
 Activation = Literal["softmax", "sigmoid", "identity"]
+Truncation = Literal["longest_first", "only_first", "only_second"]
+TokenizerOptions = dict[
+    Literal[
+        "model_max_length",
+        "truncation_side",
+        "padding_side",
+        "do_lower_case",
+        "strip_accents",
+        "add_prefix_space",
+        "add_bos_token",
+        "add_eos_token",
+        "split_special_tokens",
+    ],
+    bool | int | str | None,
+]
 
 TEXTS_PER_BATCH = 32
 IMAGES_PER_BATCH = 16
@@ -20,6 +35,8 @@ NO_OFFSET = -1
 
 
 class Recipe(Struct, frozen=True, omit_defaults=True):
+    """Stored with each graph, so a new field needs a default that leaves older ones as they are."""
+
     model: str
     revision: str
     task: Task
@@ -32,6 +49,16 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     """A text model's inputs, each with the value that pads it."""
     pads: bool = False
     """Whether padding leaves the model's answers as they are."""
+    dimensions: int = 0
+    """How many of an embedding's numbers the graph keeps, or 0 for all."""
+    tokenizer: TokenizerOptions = {}
+    """What the model's settings change in its saved tokenizer."""
+    truncation: Truncation = "longest_first"
+    adds_special_tokens: bool = True
+    splits_special_tokens: bool = False
+    """Whether a [SEP] inside a text is spelled out like any other word."""
+    unknown_token: str = ""
+    """For spelling entities, and only where tokenizer.json does not tell."""
 
     def options(self) -> dict[str, Any]:
         if self.task == "image-classification":

@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub, fixed at one revision."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 from graphmill.files.cache import cache_key, file_digest
 from graphmill_models.errors import InvalidGraph, NotFound, Unauthorized, Unavailable
 
-_MODEL_SUFFIXES = (".bin", ".json", ".model", ".safetensors", ".txt")
+_MODEL_SUFFIXES = (".bin", ".jinja", ".json", ".model", ".safetensors", ".txt")
 
 
 def installed(*libraries: str) -> list[str]:
@@ -56,10 +57,19 @@ class Repository:
     def is_folder(self) -> bool:
         return Path(self.name).is_absolute()
 
+    @property
+    def is_offline(self) -> bool:
+        """A settings file that was never downloaded then looks like one that does not exist."""
+        if self.is_folder:
+            return False
+        from huggingface_hub import constants
+
+        return bool(constants.HF_HUB_OFFLINE)
+
     def file(self, path: str) -> Path | None:
         if self.is_folder:
             return found if (found := Path(self.name, path)).is_file() else None
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
         try:
             return Path(hf_hub_download(self.name, path, revision=self.revision))
@@ -79,7 +89,7 @@ class Repository:
             # A mirror's plain 404 reaches here as the cause. Offline, the cache is all there is.
             cause = error.__cause__ or error
             absent = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
-            if absent or (constants.HF_HUB_OFFLINE and path != "config.json"):
+            if absent or (self.is_offline and path != "config.json"):
                 return None
             reason = str(cause).strip().partition("\n")[0]
             raise Unavailable(f"cannot fetch {path} of hf:{self.name}: {reason}") from None
@@ -92,6 +102,12 @@ class Repository:
             return json.loads(file.read_bytes())
         except ValueError as error:
             raise InvalidGraph(f"{path} of hf:{self.name} is not JSON: {error}") from None
+
+    def unsupported(self, path: str, reason: str) -> InvalidGraph:
+        return InvalidGraph(
+            f"cannot apply {path} of hf:{self.name}: {reason}. Without that its answers could "
+            "differ from its library's. Export the model with torch.export, and add the .pt2"
+        )
 
     def pretrained(self, loader: Any, **options: Any) -> Any:
         """Loads with one of transformers' classes. Code that comes with a model never runs."""
@@ -107,8 +123,12 @@ class Repository:
 
 
 def _folder_digest(folder: Path) -> str:
-    """Covers sentence-transformers' numbered modules, but not a trainer's checkpoints."""
-    paths = sorted([*folder.glob("*"), *folder.glob("[0-9]*_*/*")])
+    """Covers sentence-transformers' modules, but not a trainer's checkpoints."""
+    listing = folder / "modules.json"
+    listed = listing.read_bytes() if listing.is_file() else b""
+    modules = [path for path in folder.iterdir() if b'"' + os.fsencode(path.name) in listed]
+    within = [path for module in modules for path in module.rglob("*")]
+    paths = sorted({*folder.glob("*"), *folder.glob("[0-9]*_*/*"), *within})
     files = [path for path in paths if path.suffix in _MODEL_SUFFIXES and path.is_file()]
     return cache_key([(str(path.relative_to(folder)), file_digest(path)) for path in files])
 

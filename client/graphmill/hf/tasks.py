@@ -2,6 +2,7 @@
 
 from typing import Any, get_args
 
+from graphmill.hf.modules import MODEL_FILE, Chain, read_chain
 from graphmill.hf.recipes import Activation, Task
 from graphmill.hf.repositories import Repository
 from graphmill_models.errors import InvalidGraph
@@ -25,21 +26,24 @@ _OTHER_TASKS = {
     "CLIPModel": "zero-shot image classification",
     "Model": "feature extraction, with no pooling of its own",
 }
+_MAY_NAME_CODE = (
+    "config.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
 
 
-def find_task(repository: Repository) -> Task:
+def find_task(repository: Repository) -> tuple[Task, Chain | None]:
+    """The task, and what sentence-transformers saved for it."""
     config = repository.json("config.json")
-    if "pretrained_cfg" in config:
-        raise InvalidGraph(
-            f"hf:{repository.name} is a timm model; expected a transformers one. "
-            "Export it with torch.export, and add the .pt2"
-        )
-    if "auto_map" in config:
-        raise InvalidGraph(
-            f"hf:{repository.name} comes with Python code of its own, which Graphmill never runs. "
-            "If you trust it, export the model with torch.export, and add the .pt2"
-        )
+    _check_plain(repository, config)
     architecture = (config.get("architectures") or ["an unnamed architecture"])[0]
+    chain = read_chain(repository)
+    if chain and not chain.is_cross_encoder:
+        return "sentence-embedding", chain
+    if chain and chain.score_count:
+        return "reranking" if chain.score_count == 1 else "text-classification", chain
     if architecture.endswith("ForSequenceClassification"):
         if config.get("is_encoder_decoder"):
             # It picks out its end tokens by value, which exports for one batch size alone.
@@ -47,13 +51,11 @@ def find_task(repository: Repository) -> Task:
                 f"hf:{repository.name} is an encoder-decoder classifier ({architecture}), "
                 "which does not export for every batch size; expected an encoder or a decoder"
             )
-        return "reranking" if _scores_pairs(config) else "text-classification"
-    if architecture.endswith("ForTokenClassification"):
-        return "token-classification"
-    if "ForImageClassification" in architecture:
-        return "image-classification"
-    if any(module["type"].endswith(".Pooling") for module in repository.json("modules.json")):
-        return "sentence-embedding"
+        return "reranking" if _scores_pairs(config, chain) else "text-classification", chain
+    if architecture.endswith("ForTokenClassification") and not chain:
+        return "token-classification", None
+    if "ForImageClassification" in architecture and not chain:
+        return "image-classification", None
     tasks = (task for ending, task in _OTHER_TASKS.items() if architecture.endswith(ending))
     task = next(tasks, "another task")
     advice = "use an LLM server" if task == "text generation" else "export it with torch.export"
@@ -63,31 +65,52 @@ def find_task(repository: Repository) -> Task:
     )
 
 
-def _scores_pairs(config: dict[str, Any]) -> bool:
+def _check_plain(repository: Repository, config: dict[str, Any]) -> None:
+    """transformers applies its own files' settings when it loads them. These are the exceptions."""
+    if "pretrained_cfg" in config:
+        raise InvalidGraph(
+            f"hf:{repository.name} is a timm model; expected a transformers one. "
+            "Export it with torch.export, and add the .pt2"
+        )
+    for path in _MAY_NAME_CODE:
+        settings = repository.json(path)
+        if key := next((key for key in ("auto_map", "custom_pipelines") if settings.get(key)), ""):
+            raise InvalidGraph(
+                f"hf:{repository.name} comes with Python code of its own (`{key}` in {path}), "
+                "which Graphmill never runs. If you trust it, export the model with torch.export, "
+                "and add the .pt2"
+            )
+    if config.get("quantization_config"):
+        raise repository.unsupported("config.json", "`quantization_config` needs other kernels")
+    if repository.file("adapter_config.json"):
+        raise InvalidGraph(
+            f"hf:{repository.name} has a peft adapter (adapter_config.json). "
+            "Merge it into the weights with merge_and_unload(), and save that to another folder"
+        )
+
+
+def _scores_pairs(config: dict[str, Any], chain: Chain | None) -> bool:
     """A reranker has one output. A one-output classifier differs by naming its problem type."""
     one_output = len(config.get("id2label", ())) == 1 or config.get("num_labels") == 1
     marked = "sentence_transformers" in config or "sbert_ce_default_activation_function" in config
-    return one_output and (marked or not config.get("problem_type"))
+    return one_output and (bool(chain) or marked or not config.get("problem_type"))
 
 
-def find_activation(repository: Repository, task: Task, labels: int) -> Activation:
-    """What the model's own library applies to its logits to give scores."""
-    config = repository.json("config.json")
+def saved_activation(config: Any, chain: Chain) -> tuple[str, str | None]:
+    """The file that names a cross-encoder's activation, and that name. It has had three places."""
+    if chain.model.activation_fn:
+        return MODEL_FILE, chain.model.activation_fn
+    older = getattr(config, "sbert_ce_default_activation_function", None)
+    return "config.json", getattr(config, "sentence_transformers", {}).get("activation_fn", older)
+
+
+def usual_activation(config: Any, task: Task, labels: int) -> Activation:
+    """What the model's own library applies to its logits, unless the model names something else."""
     if task == "reranking":
-        name = (
-            repository.json("config_sentence_transformers.json").get("activation_fn")
-            or config.get("sentence_transformers", {}).get("activation_fn")
-            or config.get("sbert_ce_default_activation_function")
-            or "Sigmoid"
-        )
-        if not name.endswith(("Sigmoid", "Identity")):
-            raise InvalidGraph(
-                f"hf:{repository.name} scores with {name}; expected Sigmoid or Identity"
-            )
-        return "sigmoid" if name.endswith("Sigmoid") else "identity"
+        return "sigmoid"
     if task == "token-classification":
         return "softmax"
-    problem = config.get("problem_type")
-    if problem == "regression":
+    if config.problem_type == "regression":
         return "identity"
-    return "sigmoid" if problem == "multi_label_classification" or labels == 1 else "softmax"
+    multiple = config.problem_type == "multi_label_classification"
+    return "sigmoid" if multiple or labels == 1 else "softmax"

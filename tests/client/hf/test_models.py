@@ -8,23 +8,17 @@ from importlib.metadata import PackageNotFoundError
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from PIL import Image
 
 from graphmill import hf
 from graphmill_models.errors import InvalidGraph, InvalidInput, NotFound
+from tests.client.hf.answers import answers, close
 from tests.client.hf.tiny import MAX_LENGTH, TEXTS, VOCABULARY, save_bert, save_tokenizer, save_vit
-from tests.exported import Built
 
 pytestmark = pytest.mark.filterwarnings("ignore:a text was truncated")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRAPHMILL_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
-        yield folder
 
 
 @pytest.fixture(scope="module")
@@ -32,36 +26,12 @@ def classifier(tmp_path_factory):
     return save_bert(tmp_path_factory.mktemp("classifier"))
 
 
-def answers(folder, items):
-    """Runs the items as one batch, padded as the graph's options say, and decodes each row."""
-    model = hf.load(f"hf:{folder}")
-    codec, built = hf.open_codec(model.codec), Built(model.converted)
-    signature = built.graph.signature
-    signature.check_batchable()
-    encoded = [codec.encode(item) for item in items]
-    inputs = [
-        torch.nn.utils.rnn.pad_sequence(
-            [torch.from_numpy(inputs[port.name][0]) for inputs in encoded],
-            batch_first=True,
-            padding_value=model.options.get("pad", {}).get(port.name, 0),
-        )
-        for port in signature.inputs
-    ]
-    outputs = dict(zip((port.name for port in signature.outputs), built(*inputs), strict=True))
-    return [
-        codec.decode({name: value[row, None].numpy() for name, value in outputs.items()}, item)
-        for row, item in enumerate(items)
-    ]
-
-
-def close(records):
-    return [{**record, "score": pytest.approx(record["score"], abs=1e-4)} for record in records]
-
-
 def test_text_classifier_equals_the_pipeline_on_texts_and_pairs(classifier):
     pipeline = transformers.pipeline("text-classification", classifier, truncation=True)
     expected = pipeline([*TEXTS, {"text": TEXTS[3], "text_pair": TEXTS[1]}])
     assert answers(classifier, [*TEXTS, (TEXTS[3], TEXTS[1])]) == close(expected)
+    alone = pipeline([{"text": TEXTS[0], "text_pair": ""}])
+    assert answers(classifier, [(TEXTS[0], "")]) == close(alone)
     assert answers(classifier, TEXTS[:1]) == close(expected[:1])
 
 
@@ -78,8 +48,14 @@ def test_decoder_without_a_padding_token_is_batched(tmp_path):
     )
     transformers.GPT2ForSequenceClassification(config).save_pretrained(tmp_path)
     folder = save_tokenizer(tmp_path)
-    expected = transformers.pipeline("text-classification", folder, truncation=True)(TEXTS)
-    assert answers(folder, TEXTS) == close(expected)
+    texts = [*TEXTS, "ends in [PAD]"]
+    # Without its closing [SEP], so that a text can end in the token that pads the batch.
+    tokenizer = transformers.TokenizersBackend.from_pretrained(folder)
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.Sequence([])
+    tokenizer.save_pretrained(folder)
+    expected = transformers.pipeline("text-classification", folder, truncation=True)(texts)
+    assert answers(folder, texts) == close(expected)
+    assert "pad" in hf.load(folder).options
 
 
 def test_model_that_padding_would_change_is_not_padded(tmp_path):
@@ -156,11 +132,46 @@ def test_image_classifier_equals_the_pipeline_for_every_form_of_image(tmp_path):
             hf.open_codec(hf.load(folder).codec).encode(bad)
 
 
+def test_image_that_resizing_would_blow_up_is_refused(tmp_path):
+    transformers.ConvNextImageProcessorPil(size={"shortest_edge": 224}).save_pretrained(tmp_path)
+    recipe = {"model": str(tmp_path), "revision": "", "task": "image-classification"}
+    codec = hf.open_codec({"recipe": json.dumps(recipe)})
+    assert codec.encode(Image.new("L", (1, 50)))["pixel_values"].shape == (1, 3, 224, 224)
+    with pytest.raises(InvalidInput, match="too narrow, at 1 x 50,000"):
+        codec.encode(Image.new("L", (1, 50_000)))
+
+
 def test_long_text_is_truncated_with_a_warning(classifier):
     codec = hf.open_codec(hf.load(classifier).codec)
     with pytest.warns(UserWarning, match=f"truncated to the model's {MAX_LENGTH} tokens"):
         assert codec.encode("film " * 10**6)["input_ids"].shape == (1, MAX_LENGTH)
     assert not codec.prepare("film " * (MAX_LENGTH - 2)).truncated
+
+
+@pytest.mark.parametrize("filler", [" ", "\u200b", "x"])
+def test_words_after_a_long_run_that_gives_no_tokens_are_read(classifier, filler):
+    codec = hf.open_codec(hf.load(classifier).codec)
+    text = f"good {filler * 100_000} bad film"
+    inputs, truncated = codec.prepare(text)
+    expected = transformers.AutoTokenizer.from_pretrained(classifier)(text)["input_ids"]
+    assert (inputs["input_ids"][0].tolist(), truncated) == (expected, False)
+
+
+def test_filler_past_the_limit_is_refused_but_a_long_text_is_not(classifier, monkeypatch):
+    monkeypatch.setattr("graphmill.hf.codecs.MOST_CHARACTERS", 50_000)
+    codec = hf.open_codec(hf.load(classifier).codec)
+    with pytest.raises(InvalidInput, match="only 3 tokens in the 50,000 that are read"):
+        codec.prepare("good" + " " * 60_000 + "bad")
+    assert codec.prepare("good " * 60_000).truncated
+
+
+def test_entities_at_the_end_of_a_long_text_have_their_places_in_it(tmp_path):
+    folder = save_bert(tmp_path, "BertForTokenClassification", ["B-A", "B-B"])
+    options = {"truncation_side": "left", "unk_token": "[MASK]"}
+    transformers.AutoTokenizer.from_pretrained(folder, **options).save_pretrained(folder)
+    pipeline = transformers.pipeline("token-classification", folder, aggregation_strategy="simple")
+    text = "film " * 2000 + "in ☃ paris"
+    assert answers(folder, [text]) == [close(pipeline(text))]
 
 
 @pytest.mark.parametrize("item", [None, 3, ["a", "b", "c"], ("a", None), "\ud83d"])
@@ -186,6 +197,18 @@ def test_codec_works_where_the_model_was_never_exported(classifier, tmp_path, mo
     np.testing.assert_equal(hf.open_codec(codec).encode(TEXTS[3]), expected)
 
 
+def test_codec_in_the_first_releases_form_still_opens(classifier):
+    recipe = (
+        '{"model":%s,"revision":"0123456789abcdef","task":"text-classification",'
+        '"labels":["no","yes"],"activation":"softmax","max_length":24,"prompt":"The ",'
+        '"lower_case":true,"fills":{"input_ids":0,"attention_mask":0},"pads":true}'
+    )
+    codec = hf.open_codec({"recipe": recipe % json.dumps(classifier)})
+    tokens = [VOCABULARY[index] for index in codec.encode("Film")["input_ids"][0]]
+    assert tokens == ["[CLS]", "the", "film", "[SEP]"]
+    assert codec.decode({"logits": np.log([[1, 3]])}) == close([{"label": "yes", "score": 0.75}])[0]
+
+
 def test_changed_folder_is_exported_again(tmp_path):
     answers(save_bert(tmp_path, labels=["a", "b"]), ["good"])
     assert answers(save_bert(tmp_path, labels=["c", "d"]), ["good"])[0]["label"] in "cd"
@@ -201,6 +224,8 @@ def test_changed_folder_is_exported_again(tmp_path):
         ({"architectures": ["BertModel"]}, "no pooling of its own"),
         ({"auto_map": {"AutoConfig": "mine.Config"}}, "Python code of its own"),
         ({"architectures": ["BartForSequenceClassification"], "is_encoder_decoder": True}, "Bart"),
+        ({"custom_pipelines": {"mine": {}}}, "`custom_pipelines` in config.json"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"pretrained_cfg": {}}, "a timm model"),
     ],
 )
