@@ -13,16 +13,12 @@ from time import monotonic
 from typing import Any
 
 
-def probe(marks: int, owner: object, function: str, point: str, *, after: bool = False) -> None:
+def probe(marks: int, owner: object, function: str, point: str) -> None:
     original = getattr(owner, function)
 
     def probed(*args: Any, **kwargs: Any) -> Any:
-        if not after:
-            os.write(marks, f"{point} {monotonic()}\n".encode())
-        result = original(*args, **kwargs)
-        if after:
-            os.write(marks, f"{point} {monotonic()}\n".encode())
-        return result
+        os.write(marks, f"{point} {monotonic()}\n".encode())
+        return original(*args, **kwargs)
 
     setattr(owner, function, probed)
 
@@ -34,13 +30,13 @@ def read(path: Path) -> list[tuple[float, str]]:
 
 def run_scheduler(marks: int) -> int:
     from graphmill_scheduler.__main__ import main
-    from graphmill_scheduler.db import database
     from graphmill_scheduler.fleet import reports
     from graphmill_scheduler.jobs import submissions
+    from graphmill_scheduler.pipeline import outbox
 
     probe(marks, submissions, "submit", "submitting")
     probe(marks, reports, "accept", "accepting")
-    probe(marks, database.Database, "apply", "committed", after=True)
+    probe(marks, outbox.Outbox, "publish", "committed")
     return main()
 
 
