@@ -263,9 +263,9 @@ def test_nothing_is_saved_between_a_steps_compute_and_its_verdict(
             executor.evict(session.id) if chore == "evict" else executor.perform(task, Watch())
         )
     )
-    waiting, settled = threading.Event(), executor._memory.sessions[session.id].settled
-    wait = settled.wait
-    settled.wait = lambda: (waiting.set(), wait())
+    waiting, committed = threading.Event(), executor._memory.sessions[session.id].committed
+    wait = committed.wait
+    committed.wait = lambda: (waiting.set(), wait())
 
     def meanwhile():
         thread.start()

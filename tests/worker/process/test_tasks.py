@@ -9,7 +9,9 @@ import pytest
 
 from graphmill_models.api.protocol import ContextKey, Outcome, Report, Task, Work
 from graphmill_worker.data.upstream import LeaseLost, ReportRejected
+from graphmill_worker.devices.interface import DevicePoisoned
 from graphmill_worker.process.tasks import Tasks
+from graphmill_worker.supervision.exits import Exit
 
 
 class Bench:
@@ -17,7 +19,7 @@ class Bench:
 
     def __init__(self, perform, refusals=0):
         self.perform, self.refusals = partial(perform, self), refusals
-        self.reports, self.released = [], []
+        self.reports, self.released, self.lost = [], [], False
         self.tasks = Tasks(self, self, lambda _: None)
 
     def send(self, jobs=1, kind="run", writes=False):
@@ -36,6 +38,10 @@ class Bench:
 
     def release(self, key):
         self.released.append(key)
+
+    def raise_if_lost(self):
+        if self.lost:
+            raise DevicePoisoned("it is gone")
 
     def statuses(self):
         return [[outcome.status for outcome in report.outcomes] for report in self.reports]
@@ -97,3 +103,11 @@ def test_lost_lease_is_dropped_without_a_report():
     bench = Bench(raising(LeaseLost("gone")))
     bench.send()
     assert (bench.reports, bench.tasks.held()) == ([], [])
+
+
+def test_worker_whose_device_is_lost_leaves_even_if_its_report_is_rejected(monkeypatch):
+    left, bench = [], Bench(succeed, refusals=1)
+    monkeypatch.setattr("graphmill_worker.process.tasks.leave", lambda code, _: left.append(code))
+    bench.lost = True
+    bench.send()
+    assert (bench.statuses(), left) == ([["failed"]], [Exit.CRASHED])

@@ -52,7 +52,7 @@ class Executor:
         self._runtime = Runtime(device, events, self._memory, counters)
         self._loader = Loader(self._runtime, upstream, self._compiler)
         self._lock = threading.Lock()
-        self._unsettled: dict[int, Session] = {}
+        self._uncommitted: dict[int, Session] = {}
         """By task: the sessions that hold writes which the scheduler has yet to accept."""
         self._lost: DevicePoisoned | None = None
         """Its traceback keeps the run's tensors. Freeing one on a lost GPU aborts the process."""
@@ -76,8 +76,8 @@ class Executor:
             stored = store(self._upstream, task, combined([fetched.report, built.report, computed]))
             committed = self._report(task, stored)
         finally:
-            self._settle(task, committed)
-        self._raise_if_lost()
+            self._end_writes(task, committed)
+        self.raise_if_lost()
         return stored.report.outcomes
 
     def _fetch(self, task: Task) -> Fetched:
@@ -123,7 +123,7 @@ class Executor:
             return _confirm_build(session, build, jobs, watch)
         if not task.writes:
             return ReadRunner(self._runtime, session, build, watch).run(jobs)
-        self._unsettle(task, session)
+        self._await_commit(task, session)
         return WriteRunner(self._runtime, session, build, watch, self._loader, task).run(jobs)
 
     def _report(self, task: Task, stored: Stored) -> bool:
@@ -136,18 +136,18 @@ class Executor:
                 log.info("a job failed: %s", outcome.error.error, extra=fields)
         return stored.complete
 
-    def _unsettle(self, task: Task, session: Session) -> None:
+    def _await_commit(self, task: Task, session: Session) -> None:
         """Keeps others away from a session, because the scheduler may yet refuse its writes."""
-        self._unsettled[task.id] = session
-        session.settled.clear()
+        self._uncommitted[task.id] = session
+        session.committed.clear()
 
-    def _settle(self, task: Task, committed: bool) -> None:
+    def _end_writes(self, task: Task, committed: bool) -> None:
         """Lets others use the session again. Writes that were not committed are dropped."""
-        if (session := self._unsettled.pop(task.id, None)) is None:
+        if (session := self._uncommitted.pop(task.id, None)) is None:
             return
         if not committed:
             session.last_write_id = None
-        session.settled.set()
+        session.committed.set()
         if not committed and not self._lost:
             with self._holding_device(session.id):
                 # Another task may have loaded the session afresh in the meantime.
@@ -159,12 +159,14 @@ class Executor:
         with self._holding_device(task.session), watch.holding_device():
             snapshot, report = self._snapshot(task, self._memory.use(task))
         save = snapshot.commit(self._upstream) if snapshot else None
-        self._upstream.report(task.id, report)
-        self._raise_if_lost()
-        if snapshot and save:
-            with self._lock:
-                self._runtime.counters["checkpoints"] += 1
-                snapshot.session.saved(save.variables, save.trainers, save.saved_write_id)
+        try:
+            self._upstream.report(task.id, report)
+        finally:
+            if snapshot and save and not self._lost:
+                with self._lock:
+                    self._runtime.counters["checkpoints"] += 1
+                    snapshot.session.saved(save.variables, save.trainers, save.saved_write_id)
+        self.raise_if_lost()
 
     def _snapshot(self, task: Task, session: Session) -> tuple[HostCheckpoint | None, Report]:
         if self._lost:
@@ -179,14 +181,14 @@ class Executor:
 
     @contextmanager
     def _holding_device(self, session: int) -> Iterator[None]:
-        """Holds the compute lock, at a time when the session is settled."""
+        """Holds the compute lock, at a time when the session has no uncommitted writes."""
         while True:
             with self._lock:
                 resident = self._memory.sessions.get(session)
-                if resident is None or resident.settled.is_set():
+                if resident is None or resident.committed.is_set():
                     yield
                     return
-            resident.settled.wait()
+            resident.committed.wait()
 
     def _stopped(self, stop: TaskStopped | DevicePoisoned) -> Report:
         """What a task that cannot go on has to report. Remembers if the device is lost."""
@@ -196,7 +198,7 @@ class Executor:
         self._lost = stop.lost
         return stop.report
 
-    def _raise_if_lost(self) -> None:
+    def raise_if_lost(self) -> None:
         if self._lost:
             raise DevicePoisoned(str(self._lost))
 

@@ -99,6 +99,7 @@ class Tasks:
         # The scheduler gives up on a session after three replay errors, so neither report loops.
         outcomes = blame(task.jobs, JobFailed(reason))
         self._link.report(task.id, Report(outcomes, replay_error=None if outcomes else reason))
+        self._executor.raise_if_lost()
 
 
 def _decode(payload: str) -> Task:

@@ -34,7 +34,7 @@ class HostCheckpoint:
 
 
 def snapshot(session: Session, device: Device, *, copy: bool = True) -> HostCheckpoint:
-    """The session must be settled.
+    """The session must have no uncommitted writes.
 
     Without `copy`, the result may share the variables' memory. It must then be committed before
     the compute lock is released.

@@ -110,7 +110,7 @@ class Memory:
 
     def evict(self, session: Session) -> None:
         # We hold the compute lock, but settling does not need it, so this cannot deadlock.
-        session.settled.wait()
+        session.committed.wait()
         self._save(session)
         self._counters["evictions"] += 1
         self.release(ContextKey(session.id))
@@ -142,7 +142,7 @@ class Memory:
     def _evict_oldest(self, spared: Session) -> bool:
         others = [session for session in self.sessions.values() if session is not spared]
         if others:
-            self.evict(min(others, key=lambda session: not session.settled.is_set()))
+            self.evict(min(others, key=lambda session: not session.committed.is_set()))
         return bool(others)
 
     def _free_own(self, session: Session, revision: int | None) -> bool:
@@ -151,7 +151,7 @@ class Memory:
             session.destroy_build(other)
             return True
         # What other graphs have written can leave once it is saved.
-        if not session.settled.is_set() or not session.holds_unused_writes():
+        if not session.committed.is_set() or not session.holds_unused_writes():
             return False
         before = self.registry.nbytes(session.id)
         self._save(session)

@@ -86,9 +86,9 @@ class Session:
         """The last write that the values here include. None means that they must be reloaded."""
         self.manifest_version = self.format_changes = -1
         self.resident: dict[str, Format] = {}
-        self.settled = threading.Event()
+        self.committed = threading.Event()
         """Clear while the values hold writes that the scheduler may yet refuse."""
-        self.settled.set()
+        self.committed.set()
         self.variables = DeviceVariables(task.tenant, device, upstream, weights)
         self.trainers = Trainers(task.tenant, device, upstream, self.variables)
         self.kept = KeptOutputs()
