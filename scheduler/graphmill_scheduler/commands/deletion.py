@@ -50,7 +50,7 @@ def delete_session(tx: Transaction, tenant: str, name: str) -> None:
     for task in tx.select(_TASKS, session=session.id):
         tx.effects.nudged.add(task.worker)
         tx.delete(task)
-    tx.effects.forgot = True
+    tx.effects.deleted.add(tenant)
     sessions.nudge_residents(tx, session)
 
 

@@ -43,7 +43,7 @@ _BEGIN = {
 
 
 class RolledBack(Exception):
-    """A step raised in a transaction without savepoints, so all of its steps were undone."""
+    """A step met a fault with no savepoint to go back to, so the whole transaction was undone."""
 
 
 class Database:
@@ -120,17 +120,18 @@ class Database:
         with closing(engine.raw_connection()) as connection:
             try:
                 yield connection
-            except self._driver.outages:
-                if not self.sqlite:
+            except Exception as error:
+                if not self.sqlite and self._driver.is_outage(error):
                     connection.invalidate()
                 raise
 
     @contextmanager
     def _reachable(self) -> Iterator[None]:
-        outages: tuple[type[Exception], ...] = (*self._driver.outages, sa.exc.OperationalError)
         try:
             yield
-        except outages as error:
+        except Exception as error:
+            if not self._driver.is_outage(error):
+                raise
             # After a restart of PostgreSQL no pooled connection works. SQLite's must be kept:
             # on a full disk they can still read, but could not be opened again.
             if not self.sqlite:

@@ -7,6 +7,12 @@ from msgspec import Struct
 from graphmill_models.api.jobs import Result
 from graphmill_models.jobs import Timings
 
+CACHED_SECONDS = 15.0
+"""For at most so long after a job's end, a scheduler may answer with its result from memory."""
+
+SessionName = tuple[str, str]
+"""A tenant, and the name of one of its sessions."""
+
 
 class Ended(Struct, gc=False):
     tenant: str
@@ -21,7 +27,9 @@ class Ended(Struct, gc=False):
     timings: Timings | None
 
 
-class Lease(Struct):
+class TaskMessage(Struct):
+    """Tells a worker, through the broker, of a task that it has been leased."""
+
     worker: str
     task: int
     kind: str
@@ -32,17 +40,19 @@ class Lease(Struct):
 @dataclass
 class Effects:
     ended: list[Ended] = field(default_factory=list)
-    leases: list[Lease] = field(default_factory=list)
+    leases: list[TaskMessage] = field(default_factory=list)
     nudged: set[str] = field(default_factory=set)
     """Workers with orders waiting."""
     departed: set[str] = field(default_factory=set)
     """Workers whose queues can go."""
-    announced: set[str] = field(default_factory=set)
-    """Tenants with a new event, or a group newly sealed."""
+    announced: set[SessionName] = field(default_factory=set)
+    """Sessions with a new event, or a group newly sealed."""
     garbage: list[str] = field(default_factory=list)
     """Locations to delete from the blob store."""
-    forgot: bool = False
-    """Jobs or results were deleted, so whoever caches or awaits any should look again."""
+    deleted: set[str] = field(default_factory=set)
+    """Tenants that deleted a session, whose jobs some request may be waiting for."""
+    expired: set[str] = field(default_factory=set)
+    """Tenants with a result that expired while it may still be in memory."""
 
     def absorb(self, later: "Effects") -> None:
         self.ended += later.ended
@@ -51,4 +61,5 @@ class Effects:
         self.departed |= later.departed
         self.announced |= later.announced
         self.garbage += later.garbage
-        self.forgot |= later.forgot
+        self.deleted |= later.deleted
+        self.expired |= later.expired

@@ -1,5 +1,6 @@
 """Opens SQLite or PostgreSQL, set up for a queue."""
 
+import sqlite3
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,32 @@ _POSTGRES_SETUP = (
 )
 _POSTGRES_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 15000, "keepalives_idle": 5}
 
+_SQLITE_OUTAGES = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_PROTOCOL,
+    sqlite3.SQLITE_READONLY,
+}
+_POSTGRES_OUTAGES = (
+    "08",  # The connection failed.
+    "25006",  # It has become a standby.
+    "25P03",  # This scheduler froze in a transaction.
+    "28",  # The login was refused.
+    "3D",  # The database is gone.
+    "40",  # A deadlock, or a conflict with recovery.
+    "53",  # Out of disk, memory or connections.
+    "55P03",  # A lock timed out.
+    "57",  # It is stopping or starting, or an operator cancelled the statement.
+    "58",  # An I/O error.
+    "XX",  # Corruption.
+)
+"""By the start of their SQLSTATE."""
+
 
 @dataclass(frozen=True)
 class Driver:
@@ -34,14 +61,26 @@ class Driver:
 
     sqlite: bool
     dialect: sa.Dialect
-    outages: tuple[type[Exception], ...]
-    """The errors that are no one request's fault."""
+    error: type[Exception]
+    """The base of all that its driver raises."""
+
+    def is_outage(self, error: Exception) -> bool:
+        """Whether the database is at fault, and not the statement, so that waiting may help."""
+        if isinstance(error, sa.exc.DBAPIError) and isinstance(error.orig, Exception):
+            error = error.orig
+        if not isinstance(error, self.error):
+            return False
+        if self.sqlite:
+            return getattr(error, "sqlite_errorcode", 0) & 0xFF in _SQLITE_OUTAGES
+        if state := getattr(error, "sqlstate", None):
+            return bool(state.startswith(_POSTGRES_OUTAGES))
+        # The server gave no code, so either it was not reached or psycopg refused a value.
+        return type(error).__name__ not in ("DataError", "ProgrammingError")
 
 
 def driver_of(engine: sa.Engine) -> Driver:
-    sqlite, module = engine.name == "sqlite", engine.dialect.loaded_dbapi
-    outages = (module.OperationalError, module.InterfaceError, module.InternalError)
-    return Driver(sqlite, SQLITE if sqlite else POSTGRES, outages)
+    sqlite = engine.name == "sqlite"
+    return Driver(sqlite, SQLITE if sqlite else POSTGRES, engine.dialect.loaded_dbapi.Error)
 
 
 def open_engine(text: str) -> sa.Engine:

@@ -16,7 +16,17 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import ClauseElement, Column, ColumnElement, Dialect, Select, Table, and_, bindparam
+from sqlalchemy import (
+    ClauseElement,
+    Column,
+    ColumnElement,
+    Dialect,
+    Select,
+    SelectBase,
+    Table,
+    and_,
+    bindparam,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql import visitors
@@ -39,6 +49,7 @@ class Statement:
     def __init__(self, clause: ClauseElement) -> None:
         self.tables = tuple({part for part in visitors.iterate(clause) if isinstance(part, Table)})
         """All that it reads or changes."""
+        self.writes = not isinstance(clause, SelectBase)
         self._clause = clause
         self._compiled: dict[Dialect, tuple[str, Binder]] = {}
 

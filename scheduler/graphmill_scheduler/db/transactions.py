@@ -5,23 +5,23 @@ So a `Row` is loaded once, changed in memory, and written later. There is one ru
 
     Before a statement runs, the changed rows of every table that it names are written.
 
-A statement therefore sees all that the transaction has done, and no caller ever flushes.
+A statement therefore sees all that the transaction has done, and no caller ever flushes. It does
+not work the other way: a row in memory does not see an UPDATE of its table.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from graphmill_models.errors import InvalidInput
+from graphmill_models.errors import Error, InvalidInput
 from graphmill_models.sql.tables import CLOCK
 from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.db.engines import Driver
+from graphmill_scheduler.db.held import HeldRows, Values
 from graphmill_scheduler.db.rows import Row
 from graphmill_scheduler.db.statements import Query, Statement, given, param, params
 
@@ -32,6 +32,14 @@ StructT = TypeVar("StructT", bound=Struct)
 _TOO_LONG_TO_INDEX = "54000"
 
 _SET_CLOCK = Statement(sa.update(CLOCK).values(params("serial")))
+
+
+class _Savepoint(NamedTuple):
+    """What the transaction held when it was made."""
+
+    effects: Effects
+    changed_sessions: set[int]
+    rows: dict[Row, Values]
 
 
 class Transaction:
@@ -50,9 +58,10 @@ class Transaction:
         self.changed_sessions: set[int] = set()
         """Those whose next step may have changed."""
         self._driver, self._cursor, self._savepoints = driver, cursor, savepoints
-        self._rows: dict[sa.Table, dict[Any, tuple[Any, tuple[Any, ...]]]] = defaultdict(dict)
-        """By table and key: each row in memory, and the values that the database has for it."""
-        self._named: dict[tuple[type[Row], Any, str], Any] = {}
+        self._rows = HeldRows()
+        self._keys_by_name: dict[tuple[type[Row], Any, str], Any] = {}
+        self._may_refuse = False
+        self._savepoint: _Savepoint | None = None
         self._shared: dict[Hashable, Any] = {}
 
     def serials(self, count: int) -> range:
@@ -82,6 +91,7 @@ class Transaction:
         if not rows:
             return 0
         self._flush(statement.tables)
+        self._before_writing()
         sql, bind = statement.compiled(self._driver.dialect)
         self._cursor.executemany(sql, map(bind, rows))
         count: int = self._cursor.rowcount
@@ -102,7 +112,7 @@ class Transaction:
         """Changes to a `Row` are written back. Any other struct is only a copy."""
         kind, rows = query.kind, self._flush_and_execute(query, values).fetchall()
         if issubclass(kind, Row):
-            return [cast(StructT, self._hold(kind, row)) for row in rows]
+            return [cast(StructT, self._rows.hold(kind, row)) for row in rows]
         return [kind(*row) for row in rows]
 
     def put(self, table: sa.Table, /, **columns: Any) -> None:
@@ -126,11 +136,10 @@ class Transaction:
     # Rows. A key never changes, so what goes by key has nothing to flush.
 
     def get(self, kind: type[RowT], key: Any) -> RowT | None:
-        if held := self._rows[kind.table].get(key):
-            row: RowT = held[0]
+        if row := self._rows.find(kind, key):
             return row
         found = self._execute(_select_row(kind), {"key": key}).fetchall()
-        return self._hold(kind, found[0]) if found else None
+        return self._rows.hold(kind, found[0]) if found else None
 
     def need(self, kind: type[RowT], key: Any) -> RowT:
         """A row that another row refers to."""
@@ -140,94 +149,120 @@ class Transaction:
 
     def named(self, kind: type[RowT], scope: str, owner: Any, name: str) -> RowT | None:
         """The row with that name among those whose column `scope` is `owner`."""
-        row = self._named.get((kind, owner, name))
+        row: Any = self._rows.find(kind, self._keys_by_name.get((kind, owner, name)))
         if row is None or row.name != name:
-            found = self.select(_select_named(kind, scope), **{scope: owner, "name": name})
-            row = self._named[kind, owner, name] = found[0] if found else None
+            found: Any = self.select(_select_named(kind, scope), **{scope: owner, "name": name})
+            row = found[0] if found else None
+            self._keys_by_name[kind, owner, name] = row and row.id
         return cast("RowT | None", row)
 
     def insert(self, row: RowT) -> RowT:
         fields, values = row.__struct_fields__, astuple(row)
         self._execute(_insert(row.table, fields), dict(zip(fields, values, strict=True)))
-        self._rows[row.table][values[0]] = (row, values)
-        return row
+        return self._rows.add(row, values)
 
     def delete(self, row: Row) -> None:
-        key = astuple(row)[0]
-        self._execute(_delete_row(type(row)), {"key": key})
-        self._rows[row.table].pop(key, None)
-        self._named.clear()
+        self._before_writing()
+        self._execute(_delete_row(type(row)), {"key": self._rows.drop(row)})
 
     # Steps of a commit
 
+    def apply(self, request: Callable[["Transaction"], T]) -> T | Exception:
+        """A request that is refused is undone, and its `Error` is its reply.
+
+        Savepoints are dear, so one is made only when a request that may still be refused first
+        writes. Until then, all that it has changed is in memory.
+        """
+        if self._savepoints:
+            return self.attempt(request)
+        self._rows.begin_step()
+        self._may_refuse = True
+        try:
+            reply = request(self)
+        except Error as refusal:
+            if not self._may_refuse:
+                raise
+            self._undo_step()
+            return refusal
+        finally:
+            self._may_refuse = False
+        self._keep_step()
+        return reply
+
+    def past_refusing(self) -> None:
+        """Spares a frequent request its savepoint. If it is refused after all, `RolledBack`."""
+        self._may_refuse = False
+
     def attempt(self, step: Callable[..., T], *args: Any) -> T | Exception:
-        """With savepoints, a step that raises is undone, and its exception is its result."""
+        """With savepoints, a step that raises anything is undone, and gives its exception."""
+        self._rows.begin_step()
         if not self._savepoints:
             return step(self, *args)
+        self._flush()
+        self._make_savepoint()
         try:
-            with self._savepoint():
-                return step(self, *args)
-        except self._driver.outages:
-            raise
+            result = step(self, *args)
+            self._flush()
         except Exception as error:
+            if self._driver.is_outage(error):
+                raise
+            self._undo_step()
             return error
+        self._keep_step()
+        return result
 
     def finish(self) -> None:
         """Writes all that is still only in memory."""
-        self._flush(self._rows)
+        self._flush()
         if self.serial != self.committed:
             self.run(_SET_CLOCK, serial=self.serial)
 
-    @contextmanager
-    def _savepoint(self) -> Iterator[None]:
-        effects, changed_sessions = self.effects, set(self.changed_sessions)
-        self._flush(self._rows)
+    def _before_writing(self) -> None:
+        if self._may_refuse and self._savepoint is None:
+            self._make_savepoint()
+
+    def _make_savepoint(self) -> None:
         self._cursor.execute("SAVEPOINT step")
+        self._savepoint = _Savepoint(
+            self.effects, set(self.changed_sessions), self._rows.as_stored()
+        )
         self.effects = Effects()
-        try:
-            yield
-            self._flush(self._rows)
-            effects.absorb(self.effects)
-        except Exception:
+
+    def _keep_step(self) -> None:
+        if self._savepoint:
+            self._savepoint.effects.absorb(self.effects)
+            self._release(self._savepoint)
+
+    def _undo_step(self) -> None:
+        self._rows.undo_step()
+        if self._savepoint:
             self._cursor.execute("ROLLBACK TO step")
-            self.changed_sessions = changed_sessions
-            self._rows.clear()
-            self._named.clear()
-            raise
-        finally:
-            self.effects = effects
-            self._cursor.execute("RELEASE step")
+            self._rows.roll_back_to(self._savepoint.rows)
+            self.changed_sessions = self._savepoint.changed_sessions
+            self._release(self._savepoint)
 
-    def _hold(self, kind: type[RowT], values: tuple[Any, ...]) -> RowT:
-        rows = self._rows[kind.table]
-        if (held := rows.get(values[0])) is None:
-            held = rows[values[0]] = (kind(*values), values)
-        row: RowT = held[0]
-        return row
+    def _release(self, savepoint: _Savepoint) -> None:
+        self._cursor.execute("RELEASE step")
+        self.effects, self._savepoint = savepoint.effects, None
 
-    def _flush(self, tables: Iterable[sa.Table]) -> None:
-        for table in tables:
-            if not (rows := self._rows.get(table)):
-                continue
-            for key, (row, stored) in rows.items():
-                if (values := astuple(row)) != stored:
-                    columns = zip(row.__struct_fields__, values, stored, strict=True)
-                    changed = {name: new for name, new, old in columns if new != old}
-                    self._execute(
-                        _update_row(row.__class__, tuple(changed)), {"key": key, **changed}
-                    )
-                    rows[key] = (row, values)
+    def _flush(self, tables: Sequence[sa.Table] | None = None) -> None:
+        for row, key, changed in self._rows.changes(tables):
+            self._send(_update_row(row.__class__, tuple(changed)), {"key": key, **changed})
 
     def _flush_and_execute(self, statement: Statement, values: dict[str, Any]) -> Any:
         self._flush(statement.tables)
         return self._execute(statement, values)
 
     def _execute(self, statement: Statement, values: dict[str, Any]) -> Any:
+        if self._may_refuse and statement.writes:
+            self._before_writing()
+        return self._send(statement, values)
+
+    def _send(self, statement: Statement, values: dict[str, Any]) -> Any:
         sql, bind = statement.compiled(self._driver.dialect)
         try:
             return self._cursor.execute(sql, bind(values))
         except Exception as error:
-            # The driver files this with outages, which fail every request in the commit.
             if getattr(error, "sqlstate", None) == _TOO_LONG_TO_INDEX:
                 raise InvalidInput("a name is over the database's limit of 2 kB") from None
             raise

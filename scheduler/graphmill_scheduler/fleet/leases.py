@@ -8,7 +8,7 @@ from graphmill_models import limits
 from graphmill_models.sql.tables import (
     JOBS,
 )
-from graphmill_scheduler.db.effects import Lease
+from graphmill_scheduler.db.effects import TaskMessage
 from graphmill_scheduler.db.packing import pack
 from graphmill_scheduler.db.rows import Ending, Job, Session, Task, Tenant, Worker
 from graphmill_scheduler.db.statements import Statement, given
@@ -125,4 +125,4 @@ def _send(tx: Transaction, task: Task, *, small: bool) -> None:
     payload = pack(tasks.message(tx, task)) if small else None
     if payload and len(payload) > limits.INLINE_BYTES:
         payload = None
-    tx.effects.leases.append(Lease(task.worker, task.id, task.kind, payload))
+    tx.effects.leases.append(TaskMessage(task.worker, task.id, task.kind, payload))

@@ -34,6 +34,7 @@ _MAKE_BARRIERS = Statement(
 
 def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     """Fenced: a worker that lost its lease changes nothing, and neither does a repeated report."""
+    tx.past_refusing()
     task = tx.get(Task, number)
     if task is None or task.worker != worker:
         return _was_accepted(tx, worker, number, report)

@@ -1,29 +1,26 @@
 """The life of a worker's incarnation: registration, heartbeats, drain and departure."""
 
-from sqlalchemy import delete, func, or_, select
+from sqlalchemy import func, or_, select
 
 from graphmill_models.api import protocol
 from graphmill_models.api.fleet import Evict
 from graphmill_models.api.protocol import (
     Context,
-    ContextKey,
     Farewell,
     Heartbeat,
     Orders,
     Registration,
 )
 from graphmill_models.errors import Conflict, NotFound
-from graphmill_models.sql.tables import JOBS, RESIDENTS, SESSIONS, TASKS, TENANTS, WORKERS
+from graphmill_models.sql.tables import JOBS, SESSIONS, TASKS, TENANTS, WORKERS
 from graphmill_scheduler.db.packing import pack, unpack
-from graphmill_scheduler.db.rows import Revision, Session, Task, Worker
-from graphmill_scheduler.db.statements import Query, Statement, among, given, param
+from graphmill_scheduler.db.rows import Session, Task, Worker
+from graphmill_scheduler.db.statements import Query, Statement, among, given
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.fleet import leases
-from graphmill_scheduler.jobs import chains
-from graphmill_scheduler.sessions import sessions
+from graphmill_scheduler.fleet import leases, residents
 
 _ALL = Query(Worker, select(WORKERS))
-_SILENT = Query(Worker, select(WORKERS).where(WORKERS.c.seen_at < param("since")))
+_LAST_HEARTBEATS = Statement(select(*WORKERS.c["id", "seen_at"]))
 _TASKS = Query(Task, select(TASKS).where(given(TASKS.c.worker)))
 _AT_HOME = Query(Session, select(SESSIONS).where(given(SESSIONS.c.home)))
 _MOST_USED = Statement(select(func.coalesce(func.max(TENANTS.c.used), 0)))
@@ -32,7 +29,6 @@ _UNWANTED_JOBS = Statement(
         among(JOBS.c.id, "ids"), or_(JOBS.c.status == "cancelled", JOBS.c.cancelling)
     )
 )
-_CLEAR_RESIDENTS = Statement(delete(RESIDENTS).where(given(RESIDENTS.c.worker)))
 
 
 def find(tx: Transaction, worker: str) -> Worker:
@@ -69,15 +65,17 @@ def register(tx: Transaction, worker: str, hello: Registration) -> None:
 
 def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: float) -> Orders:
     row = find(tx, worker)
+    tx.past_refusing()
     # It may have been long on its way: all that is sure is that it was made after the one before.
     missed_before = min(tx.now - grace_seconds, row.seen_at - grace_seconds / 2)
     row.seen_at, row.counters = tx.now, pack(beat.counters)
-    _note_contexts(tx, row, beat.contexts)
+    residents.note(tx, row, beat.contexts)
     if beat.leaving:
         drain(tx, worker)
 
     held = []
     for task in tx.select(_TASKS, worker=worker):
+        task.leased_at = min(task.leased_at, tx.now)  # The clock may have been put back.
         if task.id not in beat.tasks and task.leased_at < missed_before:
             leases.revoke(tx, task, suspect=False)
             row.misses = 1
@@ -88,7 +86,7 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
 
     leased = [number for task in held for number in task.numbers]
     cancel = tx.column(_UNWANTED_JOBS, ids=leased) if leased else []
-    release = [context.key for context in beat.contexts if _is_spent(tx, context.key)]
+    release = residents.spent(tx, [context.key for context in beat.contexts])
     evict, row.evicting = unpack(list[int], row.evicting) if row.evicting else [], None
     return Orders(row.state, cancel, release, evict)
 
@@ -99,11 +97,14 @@ def farewell(tx: Transaction, worker: str, message: Farewell) -> None:
         _remove(tx, row, suspect=message.crashed, death=death)
 
 
-def expire(tx: Transaction, lease_seconds: float) -> list[str]:
-    silent = tx.select(_SILENT, since=tx.now - lease_seconds)
-    for row in silent:
-        _remove(tx, row, suspect=True, death=None)
-    return [row.id for row in silent]
+def last_heartbeats(tx: Transaction) -> dict[str, float]:
+    return dict(tx.tuples(_LAST_HEARTBEATS))
+
+
+def expire(tx: Transaction, silent: list[str]) -> None:
+    for worker in silent:
+        if row := tx.get(Worker, worker):
+            _remove(tx, row, suspect=True, death=None)
 
 
 def expel_incompatible(tx: Transaction) -> None:
@@ -147,30 +148,6 @@ def _remove(tx: Transaction, row: Worker, *, suspect: bool, death: str | None) -
     for session in _at_home(tx, row.id):
         session.home = None
         tx.changed_sessions.add(session.id)
-    tx.run(_CLEAR_RESIDENTS, worker=row.id)
+    residents.note(tx, row, [])
     tx.delete(row)
     tx.effects.departed.add(row.id)
-
-
-def _note_contexts(tx: Transaction, row: Worker, contexts: list[Context]) -> None:
-    if (packed := pack(contexts)) != row.contexts:
-        row.contexts = packed
-        tx.run(_CLEAR_RESIDENTS, worker=row.id)
-        resident = {context.key.session for context in contexts}
-        tx.put_many(RESIDENTS, [{"session": session, "worker": row.id} for session in resident])
-
-
-def _is_spent(tx: Transaction, key: ContextKey) -> bool:
-    """Whether nothing will use this context again."""
-    session = tx.get(Session, key.session)
-    if session is None or session.state == "deleted":
-        return True
-    if session.state == "closed" and not (session.queued or session.running or session.home):
-        return True
-    if key.revision is not None:
-        revision = tx.get(Revision, key.revision)
-        return revision is None or (revision.retired and not revision.pending)
-    if key.stream is not None:
-        place = (tx, session.id, key.stream)
-        return not sessions.has_stream(*place) and not chains.stream_is_busy(*place)
-    return False

@@ -7,7 +7,7 @@ from sqlalchemy import select, update
 from graphmill_models.api.jobs import Selection
 from graphmill_models.jobs import Status
 from graphmill_models.sql.tables import JOBS
-from graphmill_scheduler.db.rows import Ending, Group, Job
+from graphmill_scheduler.db.rows import Ending, Group, Job, Session
 from graphmill_scheduler.db.statements import Query, Statement, among, given, param, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import endings, groups, results, selections
@@ -82,7 +82,7 @@ def _floor(tx: Transaction, session: int | None, before: int) -> int:
 
 def _cancel_places(tx: Transaction, tenant: str, group: Group, before: int | None) -> Progress:
     group.sealed = True
-    tx.effects.announced.add(tenant)
+    tx.effects.announced.add((tenant, tx.need(Session, group.session).name or ""))
     stop = before or group.submitted
     start = max(0, stop - _PER_COMMIT)
     unended = tx.select(_UNENDED_IN_GROUP, group_id=group.id, start=start, stop=stop)

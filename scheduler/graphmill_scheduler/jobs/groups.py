@@ -83,7 +83,7 @@ def seal(tx: Transaction, tenant: str, session: str, name: str, size: int) -> Gr
     if size != group.submitted:
         raise Conflict(f"the group {name!r} already has {group.submitted} jobs; got only {size}")
     group.sealed = True
-    tx.effects.announced.add(tenant)
+    tx.effects.announced.add((tenant, session))
     return _info(group)
 
 

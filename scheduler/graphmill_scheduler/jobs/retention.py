@@ -3,6 +3,7 @@
 from sqlalchemy import delete, select, update
 
 from graphmill_models.sql.tables import FINGERPRINTS, JOBS, KEYS, OUTCOMES
+from graphmill_scheduler.db.effects import CACHED_SECONDS
 from graphmill_scheduler.db.statements import Statement, among, param, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import results
@@ -12,7 +13,7 @@ REMEMBER_SECONDS = 7 * 24 * 3600.0
 """How long a job's record and key outlive its result, so that it can say that it expired."""
 
 _DUE = Statement(
-    select(*JOBS.c["id", "cursor", "expired"])
+    select(*JOBS.c["id", "cursor", "expired", "tenant", "ended_at"])
     .where(JOBS.c.expires_at <= param("now"))
     .limit(param("limit"))
 )
@@ -31,11 +32,12 @@ _DROP_JOBS = Statement(delete(JOBS).where(among(JOBS.c.id, "ids")))
 def expire(tx: Transaction, limit: int) -> int:
     """Takes up to so many jobs to their next stage, and says how many."""
     due = tx.tuples(_DUE, now=tx.now, limit=limit)
-    if cursors := {number: cursor for number, cursor, expired in due if not expired}:
+    if cursors := {number: cursor for number, cursor, expired, *_ in due if not expired}:
         drop_tensors(tx, cursors)
         tx.run(_MARK_EXPIRED, ids=list(cursors), expires_at=tx.now + REMEMBER_SECONDS)
-        tx.effects.forgot = True
-    if old := [number for number, _, expired in due if expired]:
+        cached_since = tx.now - CACHED_SECONDS
+        tx.effects.expired.update(tenant for *_, tenant, ended_at in due if ended_at > cached_since)
+    if old := [number for number, _, expired, *_ in due if expired]:
         drop_jobs(tx, old)
     return len(due)
 

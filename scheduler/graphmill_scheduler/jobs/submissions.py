@@ -51,7 +51,7 @@ def submit(tx: Transaction, tenant: str, name: str, graph_name: str, request: Su
         numbers: list[int] = []
         for items in parts:
             intake = _Intake(tx, session, graph, request.options, request.invalid == "fail")
-            numbers += intake.accept(items, first=len(numbers))
+            numbers += intake.accept(items, first=len(numbers), last=items is request.items)
         return numbers
 
     content = (graph_name, request.options, request.items, *filter(None, [request.draft]))
@@ -68,7 +68,7 @@ def _add_to_group(tx: Transaction, session: Session, graph: Graph, request: Subm
     if not (items := request.items[len(known) :]):
         return known
     intake = _Intake(tx, session, graph, request.options, request.invalid == "fail")
-    numbers = intake.accept(items, group.id, first=request.start + len(known))
+    numbers = intake.accept(items, group.id, first=request.start + len(known), last=True)
     fingerprints.record(tx, group, graph, items, request.options, numbers[-1])
     return known + numbers
 
@@ -185,8 +185,13 @@ class _Intake:
         self._refused: dict[int, str] = {}
         self._needs: dict[int, dict[str, tuple[Job, str]]] = {}
 
-    def accept(self, items: list[Item], group: int | None = None, first: int = 0) -> list[int]:
-        """`first` is the index of the first item in its whole list, or its place in the group."""
+    def accept(
+        self, items: list[Item], group: int | None = None, first: int = 0, last: bool = False
+    ) -> list[int]:
+        """`first` is the index of the first item in its whole list, or its place in the group.
+
+        With `last`, nothing after these items can refuse the request.
+        """
         tx, stream = self._tx, self._options.stream
         if stream and not sessions.has_stream(tx, self._session.id, stream):
             raise NotFound(f"the session has no open stream {stream!r}; use session.stream()")
@@ -210,8 +215,11 @@ class _Intake:
         writes = bool(revision and revision.writes)
         kind, revision_id = ("run", revision.id) if revision else ("op", None)
         template = JobTemplate(kind, self._options, revision_id, writes, group=group)
+        if last:
+            transitions.check_room(tx, self._session.tenant, len(jobs))
+            tx.past_refusing()
         transitions.admit(tx, self._session, template, jobs)
-        self._settle(jobs)
+        self._end_or_link(jobs)
         return numbers
 
     def _recall(self, item: Item, number: int) -> int | None:
@@ -273,7 +281,7 @@ class _Intake:
         blobs.keep(tx, tenant, number, inputs.values())
         return inputs, size
 
-    def _settle(self, jobs: list[NewJob]) -> None:
+    def _end_or_link(self, jobs: list[NewJob]) -> None:
         """Ends the jobs that can never run, and ties the chained ones to those that they need."""
         tx = self._tx
         if self._refused:

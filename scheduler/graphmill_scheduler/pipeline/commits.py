@@ -45,7 +45,8 @@ class Pipeline:
     def commit(self, requests: Sequence[Change], wake: Wake) -> None:
         """A request that raises changes nothing, and fails alone.
 
-        That takes a savepoint for each. Those are dear, so only a second try uses them.
+        A refusal costs the others nothing. Any other exception is a fault, which is rare, so it is
+        met by trying the commit again with a savepoint around every step.
         """
         try:
             self._commit(requests, wake, savepoints=False)
@@ -54,7 +55,7 @@ class Pipeline:
 
     def _commit(self, requests: Sequence[Change], wake: Wake, savepoints: bool) -> None:
         with self.database.writing(savepoints) as tx:
-            replies = [tx.attempt(request) for request in requests]
+            replies = [tx.apply(request) for request in requests]
             turns.fail_late_jobs(tx)
             turns.advance_changed_sessions(tx)
             dispatch.fill_free_slots(tx)

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from graphmill_models.errors import Unavailable
 from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.db.effects import SessionName
 from graphmill_scheduler.db.transactions import Transaction
 
 log = logging.getLogger(__name__)
@@ -17,23 +18,35 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 0.5
 
 
-class Notice(Struct, omit_defaults=True):
-    """What another scheduler's commit did, in brief enough a form for a notification."""
+_NOTICE_BYTES = 7900
+"""PostgreSQL refuses a notification of 8,000."""
 
-    ended: tuple[int, int] | None = None
+
+class Notice(Struct, omit_defaults=True):
+    """What a commit did that polls care about. The fields are as in `Effects`."""
+
+    span: tuple[int, int] | None = None
     """The lowest and highest numbers of the jobs that ended."""
-    announced: bool = False
-    forgot: bool = False
+    ended: set[SessionName] = set()
+    announced: set[SessionName] = set()
+    deleted: set[str] = set()
+    expired: set[str] = set()
+    anything: bool = False
+    """There was too much to list, or some notices may have been missed."""
 
 
 def tell_other_schedulers(database: Database, tx: Transaction) -> None:
     if database.sqlite:  # It can have only one.
         return
-    numbers = [ended.number for ended in tx.effects.ended]
+    effects = tx.effects
+    numbers = [ended.number for ended in effects.ended]
     span = (min(numbers), max(numbers)) if numbers else None
-    notice = Notice(span, bool(tx.effects.announced), tx.effects.forgot)
+    sessions = {(ended.tenant, ended.session) for ended in effects.ended}
+    notice = Notice(span, sessions, effects.announced, effects.deleted, effects.expired)
     if notice != Notice():
-        database.notify(tx, msgspec.json.encode(notice).decode())
+        if len(message := msgspec.json.encode(notice)) > _NOTICE_BYTES:
+            message = msgspec.json.encode(Notice(span, anything=True))
+        database.notify(tx, message.decode())
 
 
 class Notices:
@@ -55,8 +68,7 @@ class Notices:
             except Unavailable as error:
                 log.debug("not hearing other schedulers: %s", error)
                 if not self._stop.wait(RETRY_SECONDS):
-                    # Anything may have happened in the meantime.
-                    self._pass_on(Notice(forgot=True))
+                    self._pass_on(Notice(anything=True))
 
     def _decode(self, message: str) -> None:
         self._pass_on(msgspec.json.decode(message, type=Notice))

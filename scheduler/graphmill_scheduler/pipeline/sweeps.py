@@ -15,6 +15,7 @@ from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.jobs import drafts, retention
 from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.policy.silence import Silence
 from graphmill_scheduler.sessions import checkpoints, definitions
 from graphmill_scheduler.tenants import blobs, builds
 
@@ -43,7 +44,7 @@ def sweep(tx: Transaction, checkpoint_seconds: float) -> bool:
 class Sweeper:
     def __init__(self, commits: Commits, settings: SchedulerSettings) -> None:
         self._commits, self._settings = commits, settings
-        self._listening_since = self._last_turn = time.monotonic()
+        self._silence = Silence(settings.lease_seconds)
 
     async def run(self) -> None:
         interval, failing = min(INTERVAL_SECONDS, self._settings.lease_seconds / 8), False
@@ -67,15 +68,6 @@ class Sweeper:
             await asyncio.sleep(BACKLOG_SECONDS if more else interval)
 
     def _expire_workers(self, tx: Transaction) -> None:
-        """A worker's silence counts only once this scheduler could have heard it for a full lease.
-
-        It could not before it started, while commits failed, or while it or the database was
-        frozen, which shows as a gap between turns. That is judged here, in the transaction,
-        because the freeze may have begun after this was queued.
-        """
-        now, lease = time.monotonic(), self._settings.lease_seconds
-        if now - self._last_turn > lease / 2:
-            self._listening_since = now
-        self._last_turn = now
-        if now - max(self._listening_since, self._commits.failed_at) >= lease:
-            workers.expire(tx, lease)
+        """Judged in the transaction, because a freeze may have begun after this was queued."""
+        marks = workers.last_heartbeats(tx)
+        workers.expire(tx, self._silence.look(marks, time.monotonic(), self._commits.failed_at))

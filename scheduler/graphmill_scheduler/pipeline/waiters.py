@@ -7,13 +7,13 @@ before giving up, and now and then in case word of another scheduler's commit wa
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Literal, TypeVar
 
 from graphmill_models import limits
 from graphmill_models.api.jobs import Result
 from graphmill_models.ids import job_id
-from graphmill_scheduler.db.effects import Effects
+from graphmill_scheduler.db.effects import CACHED_SECONDS, Effects, SessionName
 from graphmill_scheduler.jobs import results
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.notices import Notice
@@ -24,6 +24,8 @@ Topic = Literal["ended", "events"]
 """Followers of `ended` hear of events too, as the sealing of a group is announced as one."""
 
 REREAD_SECONDS = 2.0
+IDLE_REREAD_SECONDS = 20.0
+"""For a follower, of which hundreds may have nothing to hear for hours."""
 TRUST_SECONDS = 0.25
 """How long a poll for jobs that were just accepted here goes without its first read."""
 
@@ -32,7 +34,7 @@ PACE_SECONDS = 0.01
 
 REPLY_BYTES = 16 * limits.MIB
 RECENT_BYTES = 16 * limits.MIB
-RECENT_SECONDS = 5.0
+RECENT_SECONDS = CACHED_SECONDS / 3
 ACCEPTED_JOBS = 100_000
 _RESULT_OVERHEAD = 700
 
@@ -51,23 +53,25 @@ class _Recent:
         self.clear()
 
     def clear(self) -> None:
-        self._young: dict[int, tuple[str, Result]] = {}
-        self._old: dict[int, tuple[str, Result]] = {}
+        self._young: dict[str, dict[int, Result]] = defaultdict(dict)
+        self._old: dict[str, dict[int, Result]] = {}
         self._bytes = 0
         self._born = time.monotonic()
 
     def add(self, tenant: str, number: int, result: Result) -> None:
-        self._young[number] = (tenant, result)
+        self._young[tenant][number] = result
         self._bytes += _size(result)
 
     def find(self, tenant: str, numbers: Sequence[int]) -> dict[int, Result]:
         self.age()
-        young, old = self._young, self._old
+        young, old = self._young.get(tenant, {}), self._old.get(tenant, {})
         return {
-            number: entry[1]
-            for number in numbers
-            if (entry := young.get(number) or old.get(number)) and entry[0] == tenant
+            number: found for number in numbers if (found := young.get(number) or old.get(number))
         }
+
+    def forget(self, tenant: str) -> None:
+        self._young.pop(tenant, None)
+        self._old.pop(tenant, None)
 
     def age(self) -> None:
         seconds = time.monotonic() - self._born
@@ -108,14 +112,20 @@ class _Poll:
         self._woken = False
 
 
+def _wake(polls: Iterable[_Poll]) -> None:
+    for poll in polls:
+        poll.wake()
+
+
 class Waiters:
     def __init__(self, commits: Commits) -> None:
         self._commits = commits
         self._recent = _Recent()
-        self._accepted: dict[int, str] = {}
+        self._accepted: defaultdict[str, set[int]] = defaultdict(set)
         self._by_job: defaultdict[int, list[_Poll]] = defaultdict(list)
-        self._by_topic: defaultdict[tuple[Topic, str], set[_Poll]] = defaultdict(set)
-        self._polls: set[_Poll] = set()
+        self._by_topic: defaultdict[tuple[Topic, str, str | None], set[_Poll]] = defaultdict(set)
+        """By topic, tenant and session. With no session, they follow all of the tenant's."""
+        self._polls: defaultdict[str, set[_Poll]] = defaultdict(set)
         self._ended_elsewhere = 0
         """The highest job that another scheduler is known to have ended."""
         self.closed = False
@@ -124,46 +134,42 @@ class Waiters:
         self._recent.age()
         for ended in effects.ended:
             self._recent.add(ended.tenant, ended.number, ended.result)
-            self._accepted.pop(ended.number, None)
+            self._accepted[ended.tenant].discard(ended.number)
             for poll in self._by_job.pop(ended.number, ()):
                 if poll.tenant == ended.tenant:
                     poll.found[ended.number] = ended.result
                     if poll.satisfied:
                         poll.wake()
-        if effects.forgot:
-            self._forget()
+        self._forget(effects.expired, effects.deleted)
         if self._by_topic:
-            for tenant in {ended.tenant for ended in effects.ended}:
-                self._wake("ended", tenant)
-            for tenant in effects.announced:
-                self._wake("ended", tenant)
-                self._wake("events", tenant)
+            self._wake_followers({(e.tenant, e.session) for e in effects.ended}, effects.announced)
 
     def on_notice(self, notice: Notice) -> None:
         """Wakes the polls that another scheduler's commit may concern, to read for themselves."""
-        if notice.forgot:
-            self._forget()
-        if notice.ended:
-            low, high = notice.ended
+        if notice.anything:
+            self._recent.clear()
+            self._forget((), {*self._accepted, *self._polls})
+        self._forget(notice.expired, notice.deleted)
+        if notice.span:
+            low, high = notice.span
             self._ended_elsewhere = max(self._ended_elsewhere, high)
-            for poll in self._polls:
-                if poll.span and poll.span[0] <= high and low <= poll.span[1]:
-                    poll.wake()
-        for topic, tenant in self._by_topic:
-            if notice.announced or (notice.ended and topic == "ended"):
-                self._wake(topic, tenant)
+            for tenant in {tenant for tenant, _ in notice.ended}:
+                for poll in self._polls[tenant]:
+                    if poll.span and poll.span[0] <= high and low <= poll.span[1]:
+                        poll.wake()
+        self._wake_followers(notice.ended, notice.announced)
 
     def close(self) -> None:
         """Makes every poll answer now, with what it has."""
         self.closed = True
-        for poll in self._polls:
-            poll.wake()
+        for polls in self._polls.values():
+            _wake(polls)
 
     def expect(self, tenant: str, numbers: Sequence[int]) -> None:
         """Notes jobs that were just accepted: their ends will come as commits, with no read."""
-        if len(self._accepted) > ACCEPTED_JOBS:
-            self._accepted.clear()
-        self._accepted.update(dict.fromkeys(numbers, tenant))
+        if len(accepted := self._accepted[tenant]) > ACCEPTED_JOBS // len(self._accepted):
+            accepted.clear()
+        accepted.update(numbers)
 
     async def results(
         self, tenant: str, numbers: Sequence[int], wait: float, until: Literal["all", "any"] = "all"
@@ -185,6 +191,7 @@ class Waiters:
         self,
         topic: Topic,
         tenant: str,
+        session: str | None,
         wait: float,
         read: Callable[[], Awaitable[T]],
         enough: Callable[[T], object],
@@ -192,28 +199,33 @@ class Waiters:
         """Reads again whenever there is news on the topic, until `enough` or the time is up."""
         deadline = time.monotonic() + wait
         poll = _Poll(tenant, {}, 0)
-        self._polls.add(poll)
-        followers = self._by_topic[topic, tenant]
+        self._polls[poll.tenant].add(poll)
+        followers = self._by_topic[topic, tenant, session]
         followers.add(poll)
         try:
             while not enough(answer := await read()) and await self._pause(poll, deadline):
                 pass
             return answer
         finally:
-            self._polls.remove(poll)
+            self._polls[poll.tenant].remove(poll)
             followers.remove(poll)
             if not followers:
-                del self._by_topic[topic, tenant]
+                del self._by_topic[topic, tenant, session]
 
-    def _wake(self, topic: Topic, tenant: str) -> None:
-        for poll in self._by_topic.get((topic, tenant), ()):
-            poll.wake()
+    def _wake_followers(self, ended: set[SessionName], announced: set[SessionName]) -> None:
+        for tenant, session in ended | announced:
+            _wake(self._by_topic.get(("ended", tenant, session), ()))
+            _wake(self._by_topic.get(("ended", tenant, None), ()))
+        for tenant, session in announced:
+            _wake(self._by_topic.get(("events", tenant, session), ()))
 
-    def _forget(self) -> None:
-        self._recent.clear()
-        self._accepted.clear()
-        for poll in self._polls:
-            poll.wake()
+    def _forget(self, expired: Iterable[str], deleted: Iterable[str]) -> None:
+        """Both are tenants. Nobody waits for a result that has expired, so that wakes no poll."""
+        for tenant in (*expired, *deleted):
+            self._recent.forget(tenant)
+        for tenant in deleted:
+            self._accepted.pop(tenant, None)
+            _wake(self._polls[tenant])
 
     async def _collect(self, poll: _Poll, missing: set[int], wait: float) -> None:
         deadline = time.monotonic() + wait
@@ -221,11 +233,11 @@ class Waiters:
         expected = (
             wait > 0
             and poll.span[0] > self._ended_elsewhere
-            and all(self._accepted.get(number) == poll.tenant for number in missing)
+            and missing <= self._accepted[poll.tenant]
         )
         if expected and poll.satisfied:
             return
-        self._polls.add(poll)
+        self._polls[poll.tenant].add(poll)
         for number in missing:
             self._by_job[number].append(poll)
         try:
@@ -237,7 +249,7 @@ class Waiters:
                 if poll.satisfied:
                     return
         finally:
-            self._polls.remove(poll)
+            self._polls[poll.tenant].remove(poll)
             for number in missing:
                 if polls := self._by_job.get(number):
                     self._leave(number, polls, poll)
@@ -254,7 +266,7 @@ class Waiters:
         for result in await self._commits.read(results.fetch, poll.tenant, ids):
             number = int(result.id, 16)
             poll.found[number] = result
-            self._accepted.pop(number, None)
+            self._accepted[poll.tenant].discard(number)
         return not poll.satisfied and sum(map(_size, poll.found.values())) < REPLY_BYTES
 
     async def _pause(self, poll: _Poll, deadline: float) -> bool:
@@ -262,7 +274,9 @@ class Waiters:
         start = time.monotonic()
         if self.closed or start >= deadline:
             return False
-        await poll.sleep(min(deadline - start, REREAD_SECONDS))
+        await poll.sleep(
+            min(deadline - start, REREAD_SECONDS if poll.span else IDLE_REREAD_SECONDS)
+        )
         if not (poll.span and poll.satisfied):
             await asyncio.sleep(start + PACE_SECONDS - time.monotonic())
         return True

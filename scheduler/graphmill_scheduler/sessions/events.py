@@ -38,7 +38,7 @@ def record(
     body = pack(values)
     tx.put(EVENTS, id=number, session=session.id, kind=kind, name=name, step=step, body=body)
     blobs.keep(tx, session.tenant, number, values.values())
-    tx.effects.announced.add(session.tenant)
+    tx.effects.announced.add((session.tenant, session.name or ""))
 
 
 def drop_summaries(tx: Transaction, session: Session, graph: str) -> None:

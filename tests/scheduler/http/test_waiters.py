@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager, closing
+from functools import partial
 
 import pytest
 
@@ -11,11 +12,12 @@ from graphmill_models.api.sessions import AddGraph, OpenSession
 from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.graph import graphs
 from graphmill_models.ids import job_number
+from graphmill_models.options import JobOptions
 from graphmill_models.tensors import Tensor
 from graphmill_scheduler.commands import deletion
 from graphmill_scheduler.commands import graphs as stored_graphs
 from graphmill_scheduler.db.database import Database
-from graphmill_scheduler.jobs import cancellations, submissions
+from graphmill_scheduler.jobs import cancellations, retention, submissions
 from graphmill_scheduler.pipeline import waiters as waiters_module
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.notices import Notices
@@ -32,6 +34,7 @@ FOREVER = 3600
 @pytest.fixture(autouse=True)
 def no_rereads(monkeypatch):
     monkeypatch.setattr(waiters_module, "REREAD_SECONDS", FOREVER)
+    monkeypatch.setattr(waiters_module, "IDLE_REREAD_SECONDS", FOREVER)
     monkeypatch.setattr(waiters_module, "TRUST_SECONDS", FOREVER)
 
 
@@ -63,13 +66,13 @@ async def scheduler(url):
                 yield database, commits, waiters
 
 
-def submit(tx, count):
+def submit(tx, count, tenant="t", session="s", **options):
     data = graphs.encode(graph := echo_graph())
-    blobs.confirm(tx, blobs.reserve(tx, "t", tensors.digest(data), len(data)))
-    sessions.open(tx, "t", "s", OpenSession())
-    stored_graphs.add(tx, "t", "s", "g", AddGraph(tensors.digest(data), {}), graph)
+    blobs.confirm(tx, blobs.reserve(tx, tenant, tensors.digest(data), len(data)))
+    sessions.open(tx, tenant, session, OpenSession())
+    stored_graphs.add(tx, tenant, session, "g", AddGraph(tensors.digest(data), {}), graph)
     items = [Item({"x": Tensor("float32", (1,), bytes(4))})] * count
-    return submissions.submit(tx, "t", "s", "g", Submit(items))
+    return submissions.submit(tx, tenant, session, "g", Submit(items, JobOptions(**options)))
 
 
 async def asleep(database, poll):
@@ -158,6 +161,7 @@ def test_a_commit_on_one_scheduler_wakes_polls_on_another(postgres_url):
             following = waiters.follow(
                 "ended",
                 "t",
+                None,
                 FOREVER,
                 lambda: commits.read(jobs.feed, "t", request),
                 lambda p: p.jobs,
@@ -167,5 +171,36 @@ def test_a_commit_on_one_scheduler_wakes_polls_on_another(postgres_url):
             await elsewhere.write(cancellations.cancel, "t", job)
             assert [result.status for result in await poll] == ["cancelled"]
             assert [info.id for info in (await feed).jobs] == [job]
+
+    asyncio.run(scenario())
+
+
+def test_ends_expiries_and_deletions_elsewhere_cost_a_poll_no_read(url):
+    async def scenario():
+        async with scheduler(url) as (database, commits, waiters):
+            ended, waiting = await commits.write(submit, 2)
+            await commits.write(cancellations.cancel, "t", ended)
+            request = ReadFeed("s", after=(await commits.read(jobs.feed, "t", ReadFeed())).next)
+            read = partial(commits.read, jobs.feed, "t", request)
+            feed = await asleep(
+                database, waiters.follow("ended", "t", "s", FOREVER, read, lambda page: page.jobs)
+            )
+            poll = await asleep(database, waiters.results("t", [job_number(waiting)], FOREVER))
+            reads = database.reads
+
+            [neighbour] = await commits.write(submit, 1, "t", "other")
+            await commits.write(cancellations.cancel, "t", neighbour)
+            [brief] = await commits.write(submit, 1, "stranger", keep_for=1e-6)
+            await commits.write(cancellations.cancel, "stranger", brief)
+            assert await commits.write(retention.expire, 10) == 1
+            [expired] = await waiters.results("stranger", [job_number(brief)], 0)
+            assert expired.error.type == "NotFound"
+            await commits.write(deletion.delete_session, "stranger", "s")
+            await asyncio.sleep(3 * waiters_module.PACE_SECONDS)
+            assert len(await waiters.results("t", [job_number(ended)], 0)) == 1
+            assert database.reads == reads + 1
+
+            await commits.write(cancellations.cancel, "t", waiting)
+            assert [job.id for job in (await feed).jobs] == [r.id for r in await poll] == [waiting]
 
     asyncio.run(scenario())

@@ -2,20 +2,24 @@
 
 import pytest
 
+from graphmill_models.api.fleet import SetTenant
 from graphmill_models.api.jobs import Item, OpenGroup, Selection, Submit
+from graphmill_models.api.protocol import Context, ContextKey
+from graphmill_models.errors import Error
 from graphmill_models.options import JobOptions
 from graphmill_scheduler.commands import deletion
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import cancellations, groups, retention, submissions
 from graphmill_scheduler.pipeline import sweeps, turns
 from graphmill_scheduler.sessions import sessions
+from graphmill_scheduler.tenants import tenants
 from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
 
 
 @pytest.fixture
 def statements(monkeypatch):
-    noted, run = [], Transaction._execute
-    monkeypatch.setattr(Transaction, "_execute", lambda *args: noted.append(args[1]) or run(*args))
+    noted, run = [], Transaction._send
+    monkeypatch.setattr(Transaction, "_send", lambda *args: noted.append(args[1]) or run(*args))
     return noted
 
 
@@ -113,3 +117,42 @@ def test_a_deleted_sessions_late_jobs_hold_up_no_other_deadline(stage, monkeypat
     stage.now += 3
     stage.join(), stage.join()
     assert stage.statuses(late) == ["failed"]
+
+
+def test_a_heartbeat_costs_no_statement_for_each_context(stage, statements):
+    stage.add("g")
+    [(session, revision)] = stage.sql("SELECT session, id FROM revisions")
+    keys = [ContextKey(session, revision), *map(ContextKey, range(1, 300))]
+    worker = stage.join()
+    statements.clear()
+    orders = stage.beat(worker, contexts=[Context(key, "default", "s", None, 1) for key in keys])
+    assert orders.release == keys[1:]
+    assert len(statements) < 20
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        ("no such graph", Submit([Item({"x": floats(1.0)})])),
+        ("g", Submit([Item({"x": floats(1.0)}), Item({})])),
+        ("g", Submit([Item({"x": floats(1.0)}, key="written first"), Item({})])),
+        ("g", Submit([Item({"x": floats(1.0)})] * 300)),
+    ],
+    ids=["unknown graph", "bad item", "bad item after a write", "over the quota"],
+)
+def test_a_refused_request_costs_the_others_in_its_commit_nothing(stage, statements, refused):
+    def cost(*middle):
+        statements.clear()
+        good = (submissions.submit, "default", "s", "g", Submit([Item({"x": floats(1.0)})]))
+        return stage.commit(*[good] * 50, *middle, *[good] * 50), len(statements)
+
+    stage.add("g")
+    stage.submit("g")
+    stage.write(tenants.configure, "default", SetTenant(max_waiting=250))
+    _, without = cost()
+    replies, beside = cost((submissions.submit, "default", "s", *refused))
+    assert [isinstance(reply, Error) for reply in replies] == [False] * 50 + [True] + [False] * 50
+    assert beside < without + 10
+    assert stage.state().queued == 201
+    assert stage.sql("SELECT submitted FROM graphs") == [(201,)]
+    assert stage.sql("SELECT count(*) FROM keys") == [(0,)]

@@ -34,7 +34,7 @@ def test_ids_rise_even_when_the_clock_falls(stage):
 
 
 def test_no_statement_in_a_jobs_life_scans_or_sorts_a_table_that_grows(tmp_path, monkeypatch):
-    statements, execute = {}, Transaction._execute
+    statements, execute = {}, Transaction._send
 
     def noting(tx, statement, values):
         sql, bind = statement.compiled(SQLITE)
@@ -44,7 +44,7 @@ def test_no_statement_in_a_jobs_life_scans_or_sorts_a_table_that_grows(tmp_path,
     def plan(tx, sql, values):
         return tx._cursor.execute(f"EXPLAIN QUERY PLAN {sql}", values).fetchall()
 
-    monkeypatch.setattr(Transaction, "_execute", noting)
+    monkeypatch.setattr(Transaction, "_send", noting)
     stage = Stage(Database(f"sqlite:///{tmp_path}/db")).open()
     stage.add("read", max_batch=4)
     stage.add("train", **TRAINING)

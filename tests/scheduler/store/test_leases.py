@@ -29,8 +29,7 @@ def submit_many(stage, count, graph="g"):
 def test_an_expired_workers_report_changes_nothing(stage, worker):
     job = stage.submit("g")
     _, stale = stage.take()
-    stage.now += 11
-    assert stage.write(workers.expire, 10) == [worker]
+    stage.write(workers.expire, [worker])
     heir = stage.join()
     assert not stage.finish(worker, stale)
     with pytest.raises(NotFound):
@@ -67,6 +66,16 @@ def test_a_heartbeat_that_was_held_up_costs_no_lease_granted_since_the_last(stag
     assert stage.info(job).attempts == 1
 
 
+def test_a_message_lost_just_before_the_clock_is_put_back_is_still_missed(stage, worker):
+    job = stage.submit("g")
+    stage.take()
+    stage.now -= 3600
+    for _ in range(3):
+        stage.beat(worker, [])
+        stage.now += GRACE
+    assert ids_of(stage.take()[1]) == [job]
+
+
 def test_only_the_job_that_kills_its_worker_alone_three_times_fails(stage, worker):
     poison, *others = submit_many(stage, 4)
     deaths = 0
@@ -88,9 +97,8 @@ def test_a_worker_that_only_falls_silent_counts_against_no_job(stage, worker):
     job = stage.submit("g")
     for _ in range(5):
         stage.leases.clear()
-        stage.now += 11
-        stage.write(workers.expire, 10)
-        stage.join()
+        stage.write(workers.expire, [worker])
+        worker = stage.join()
     stage.play()
     assert stage.statuses(job) == ["succeeded"]
 

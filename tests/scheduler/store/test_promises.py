@@ -229,9 +229,7 @@ class Fleet(RuleBasedStateMachine):
             self.stage.kill(worker)
             self.unreported = [held for held in self.unreported if held[0] != worker]
         else:
-            self.stage.now += 11
-            self.stage.beat(*self.resident, [task.id for _, task, _ in self.unreported])
-            assert self.stage.write(workers.expire, 10) == [worker]
+            self.stage.write(workers.expire, [worker])
         self.resident[self.stage.join()] = None
 
     @rule(graph=st.sampled_from(["read", "train"]), pick=PICK, cut_off=st.booleans())

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 
+import pytest
 from sqlalchemy import func, select
 
+from graphmill_models.errors import Conflict, Error
 from graphmill_models.sql.tables import SESSIONS, TENANTS
 from graphmill_scheduler.db.rows import Session, Tenant
 from graphmill_scheduler.db.statements import Query, Statement, among
-from tests.scheduler.store.stage import named_statements
+from graphmill_scheduler.tenants import tenants
+from tests.scheduler.store.stage import named_statements, plain
 
 
 def test_every_statement_is_one_that_the_database_can_plan(database):
@@ -62,3 +65,39 @@ def test_a_list_parameter_holds_any_text_and_any_number_of_values(stage):
     odd = ["%(names)s", ":names", "?", "'", '"']
     for given, found in (([], []), (odd, []), ([*odd * 20_000, "default"], ["default"])):
         assert stage.read(lambda tx, given=given: tx.column(names, names=given)) == found
+
+
+@pytest.mark.parametrize(
+    "mistake", ["SELEKT 1", "SELECT nothing FROM tenants", "SELECT 1 FROM nowhere"]
+)
+def test_a_mistake_in_sql_fails_its_own_request_and_is_no_outage(stage, mistake):
+    faulty, sound = stage.commit([lambda tx: tx.run(plain(mistake))], (tenants.ensure, "other"))
+    assert isinstance(faulty, Exception)
+    assert not isinstance(faulty, Error)
+    assert sound.name == "other"
+
+
+@pytest.mark.parametrize("writes_at", [None, 0, 1, 2])
+def test_a_refusal_undoes_its_own_changes_however_many_were_written(stage, writes_at):
+    def earlier(tx):
+        tx.need(Tenant, "default").weight = 2
+
+    def refused(tx):
+        steps = [
+            lambda: setattr(tx.need(Tenant, "default"), "weight", 3),
+            lambda: tx.select(Query(Tenant, select(TENANTS))),
+        ]
+        if writes_at is not None:
+            steps.insert(writes_at, lambda: tenants.ensure(tx, "new"))
+            steps.append(lambda: tx.delete(tx.named(Session, "tenant", "default", "s")))
+        for step in steps:
+            step()
+        raise Conflict("no")
+
+    def later(tx):
+        session = tx.named(Session, "tenant", "default", "s")
+        return tx.need(Tenant, "default").weight, tx.get(Tenant, "new"), session.name
+
+    _, refusal, seen = stage.commit([earlier], [refused], [later])
+    assert (type(refusal), seen) == (Conflict, (2, None, "s"))
+    assert stage.sql("SELECT name, weight FROM tenants") == [("default", 2)]

@@ -34,6 +34,7 @@ async def read_group(call: Exchange, request: api.ReadGroup) -> api.GroupResults
     return await call.services.waiters.follow(
         "ended",
         call.tenant,
+        call.session,
         request.wait,
         lambda: call.read(groups.read, *_group(call), request),
         lambda page: page.results or page.done,

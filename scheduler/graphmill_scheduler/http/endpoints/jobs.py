@@ -95,7 +95,9 @@ async def follow_finished(call: Exchange, request: api.ReadFeed) -> api.Jobs:
         return page
 
     waiters = call.services.waiters
-    return await waiters.follow("ended", call.tenant, request.wait, read, lambda page: page.jobs)
+    return await waiters.follow(
+        "ended", call.tenant, request.session, request.wait, read, lambda page: page.jobs
+    )
 
 
 @endpoints.serve(api.LIST_JOBS)

@@ -39,6 +39,7 @@ async def follow_events(call: Exchange, request: api.ReadEvents) -> api.Events:
     return await call.services.waiters.follow(
         "events",
         call.tenant,
+        call.session,
         request.wait,
         lambda: call.read(events.since, call.tenant, call.session, request.after),
         lambda page: page.events or request.after is None,

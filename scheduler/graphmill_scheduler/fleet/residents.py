@@ -1,0 +1,66 @@
+"""What each worker holds in memory, and which of that it can let go.
+
+A worker may hold thousands of contexts, and lists them all in every heartbeat. So the number of
+statements here follows what changed, not how much is held.
+"""
+
+from sqlalchemy import delete, or_, select
+
+from graphmill_models.api.protocol import Context, ContextKey
+from graphmill_models.sql.tables import RESIDENTS, REVISIONS, SESSIONS
+from graphmill_scheduler.db.packing import pack
+from graphmill_scheduler.db.rows import Worker
+from graphmill_scheduler.db.statements import Statement, among, given
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import chains
+from graphmill_scheduler.sessions import sessions
+
+_on_worker = given(RESIDENTS.c.worker)
+_RESIDENT = Statement(select(RESIDENTS.c.session).where(_on_worker))
+_DROP = Statement(delete(RESIDENTS).where(_on_worker, among(RESIDENTS.c.session, "ids")))
+
+# A deleted session has no jobs and no home.
+_SESSIONS_IN_USE = Statement(
+    select(SESSIONS.c.id).where(
+        among(SESSIONS.c.id, "ids"),
+        or_(
+            SESSIONS.c.state == "open",
+            SESSIONS.c.queued + SESSIONS.c.running > 0,
+            SESSIONS.c.home.is_not(None),
+        ),
+    )
+)
+_REVISIONS_IN_USE = Statement(
+    select(REVISIONS.c.id).where(
+        among(REVISIONS.c.id, "ids"), or_(~REVISIONS.c.retired, REVISIONS.c.pending > 0)
+    )
+)
+
+
+def note(tx: Transaction, worker: Worker, contexts: list[Context]) -> None:
+    if (packed := pack(contexts)) == worker.contexts:
+        return
+    worker.contexts = packed
+    before, now = set(tx.column(_RESIDENT, worker=worker.id)), {c.key.session for c in contexts}
+    tx.run(_DROP, worker=worker.id, ids=list(before - now))
+    tx.put_many(RESIDENTS, [{"session": session, "worker": worker.id} for session in now - before])
+
+
+def spent(tx: Transaction, keys: list[ContextKey]) -> list[ContextKey]:
+    """The contexts that nothing will use again."""
+    if not keys:
+        return []
+    in_use = {
+        *tx.column(_SESSIONS_IN_USE, ids=list({key.session for key in keys})),
+        *tx.column(_REVISIONS_IN_USE, ids=[key.revision for key in keys if key.revision]),
+    }
+
+    def is_in_use(key: ContextKey) -> bool:
+        if key.revision is not None:
+            return key.revision in in_use
+        if key.stream is not None:
+            place = (tx, key.session, key.stream)
+            return sessions.has_stream(*place) or chains.stream_is_busy(*place)
+        return True
+
+    return [key for key in keys if key.session not in in_use or not is_in_use(key)]
