@@ -50,6 +50,7 @@ TENANTS = Table(
     key("name", Text),
     *required(Double, "weight", "used", "device_seconds"),
     *required(Int, "max_waiting", "max_bytes", "waiting", "stored_bytes"),
+    *required(Boolean, "confined", default="false"),
 )
 
 TOKENS = Table(
@@ -59,6 +60,7 @@ TOKENS = Table(
     *required(Text, "hash", "tenant", "role"),
     *optional(Text, "label"),
     *required(Double, "created_at"),
+    *required(Boolean, "dedicated", default="false"),
     Index("tokens_by_hash", "hash", unique=True),
 )
 
@@ -271,6 +273,7 @@ WORKERS = Table(
     *required(Double, "started_at", "seen_at", "virtual_time"),
     *required(LargeBinary, "registration", "contexts", "counters"),
     *optional(LargeBinary, "evicting"),
+    *optional(Text, "tenant"),
 )
 
 RESIDENTS = Table(

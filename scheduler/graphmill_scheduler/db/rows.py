@@ -34,6 +34,8 @@ class Tenant(Row):
     device_seconds: float = 0.0
     used: float = 0.0
     """Device seconds over weight, running tasks included. The lowest is served first."""
+    confined: bool = False
+    """Only the workers that are dedicated to it may serve it."""
 
 
 class Session(Row):
@@ -178,6 +180,8 @@ class Worker(Row):
     """Messages lost on the way to it since the last that arrived."""
     virtual_time: float = 0.0
     """The `used` of the tenant that it served last."""
+    tenant: str | None = None
+    """The one that it is dedicated to. A shared worker has none."""
 
 
 class Task(Row):

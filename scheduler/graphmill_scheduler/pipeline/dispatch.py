@@ -41,7 +41,7 @@ _SHARES = Statement(
     select(*TENANTS.c["name", "used", "weight"]).where(among(TENANTS.c.name, "tenants"))
 )
 _ACTIVE_WORKERS = Statement(
-    select(*WORKERS.c["id", "device", "arch", "memory", "misses"]).where(
+    select(*WORKERS.c["id", "device", "arch", "memory", "tenant", "misses"]).where(
         WORKERS.c.state == "active"
     )
 )
@@ -122,9 +122,9 @@ def _loads(tx: Transaction, residents: dict[int, set[str]]) -> list[WorkerLoad]:
     """Also notes in `residents` the sessions that the workers are running now."""
     loads = {
         worker: WorkerLoad(
-            worker, Hardware(device.partition(":")[0], arch, memory), 0, misses * MISS_SECONDS
+            worker, Hardware(device.partition(":")[0], *rest), 0, misses * MISS_SECONDS
         )
-        for worker, device, arch, memory, misses in tx.tuples(_ACTIVE_WORKERS)
+        for worker, device, *rest, misses in tx.tuples(_ACTIVE_WORKERS)
     }
     for worker, session, alone, leased_at, estimate in tx.tuples(_TASKS_IN_SLOTS):
         if load := loads.get(worker):

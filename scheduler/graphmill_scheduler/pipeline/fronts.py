@@ -6,7 +6,7 @@ from sqlalchemy import select
 
 from graphmill_models.api.protocol import Format
 from graphmill_models.sql.tables import TASKS
-from graphmill_scheduler.db.rows import Graph, Revision, Session, Worker
+from graphmill_scheduler.db.rows import Graph, Revision, Session, Tenant, Worker
 from graphmill_scheduler.db.statements import Query, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import queues, results
@@ -96,6 +96,7 @@ def demand(tx: Transaction, session: Session, front: Front) -> Demand:
         home=session.home,
         near=None if job.suspect else job.worker,
         alone=bool(job.suspect),
+        confined=bool(tx.need(Tenant, session.tenant).confined),
     )
 
 
@@ -108,4 +109,5 @@ def demand_to_save(tx: Transaction, session: Session) -> Demand:
         device=sessions.setting(session, "device"),
         memory=checkpoints.replay_memory(tx, session),
         alone=session.replay_failures > 0,
+        confined=bool(tx.need(Tenant, session.tenant).confined),
     )

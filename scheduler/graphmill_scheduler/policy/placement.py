@@ -39,18 +39,27 @@ class Demand(Struct, frozen=True, omit_defaults=True):
     """The worker that ran what it follows in a chain or a stream."""
     alone: bool = False
     """Its job is under suspicion, and needs a worker to itself."""
+    confined: bool = False
+    """Its tenant is."""
+
+
+def may_serve(dedicated_to: str | None, tenant: str, confined: bool) -> bool:
+    """A dedicated worker serves its own tenant, and a shared one any that is not confined."""
+    return dedicated_to == tenant if dedicated_to else not confined
 
 
 class Hardware(Struct, frozen=True):
     device: str
     arch: str
     memory: int
+    dedicated_to: str | None = None
 
     def matches(self, device: str) -> bool:
         return device in ("any", self.device.partition(":")[0], self.arch)
 
     def fits(self, demand: Demand) -> bool:
-        return self.matches(demand.device) and demand.memory <= self.memory
+        allowed = may_serve(self.dedicated_to, demand.tenant, demand.confined)
+        return allowed and self.matches(demand.device) and demand.memory <= self.memory
 
 
 class WorkerLoad(Struct):

@@ -28,6 +28,19 @@ def test_a_worker_that_holds_the_session_is_preferred():
     assert placed([Demand(1, "a")], loads, residents={1: ["warm"]}) == [(1, "warm")]
 
 
+def test_a_dedicated_worker_serves_its_tenant_alone_and_a_confined_tenant_has_no_other():
+    shared, own = WorkerLoad("shared", CPU), WorkerLoad("own", Hardware("cpu", "x86_64", 1, "a"))
+
+    def workers(tenant, confined):
+        demand = Demand(1, tenant, tasks=9, near="shared" if confined else "own", confined=confined)
+        return {w for _, w in placed([demand], [shared, own], residents={1: ["shared", "own"]})}
+
+    assert workers("a", confined=False) == {"shared", "own"}
+    assert workers("a", confined=True) == {"own"}
+    assert workers("b", confined=False) == {"shared"}
+    assert workers("b", confined=True) == set()
+
+
 def test_a_second_slot_is_filled_only_if_no_other_worker_could_start_sooner():
     loads = [WorkerLoad("warm", CPU, 1, free_in=2.0), WorkerLoad("idle", CPU)]
     small, large = Demand(1, "a"), Demand(1, "a", memory=5 * 10**9)

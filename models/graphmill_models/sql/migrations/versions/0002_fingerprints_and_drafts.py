@@ -30,3 +30,7 @@ def upgrade() -> None:
         sa.Column("body", sa.LargeBinary(), nullable=False),
     )
     op.create_index("drafts_by_name", "drafts", ["session", "name", "start"], unique=True)
+    for table, flag in (("tenants", "confined"), ("tokens", "dedicated")):
+        off = sa.text("false")
+        op.add_column(table, sa.Column(flag, sa.Boolean(), nullable=False, server_default=off))
+    op.add_column("workers", sa.Column("tenant", sa.Text()))
