@@ -14,14 +14,16 @@ LogFormat = Literal["text", "json"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 # A password may hold `/` and `@`. Its bound keeps the search linear in a user's text.
-_PASSWORD = re.compile(r"(://[^:/\s]*:)\S{0,4096}(?=@)|(password=)[^&\s]*", re.IGNORECASE)
+_IN_LOGIN = re.compile(r"(://[^:/\s]*:)\S{0,4096}(?=@)")
+_IN_QUERY = re.compile(r"(password=|client_secret=|scram_(?:client|server)_key=)[^&\s]*", re.I)
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 _LIBRARIES = ("alembic", "celery", "kombu", "uvicorn")
 
 
 def redact(text: str) -> str:
     """The text, without the password of any URL in it."""
-    return _PASSWORD.sub(r"\1\2***", text)
+    # The query first, or an `@` in it would pass for the end of a login.
+    return _IN_LOGIN.sub(r"\1***", _IN_QUERY.sub(r"\1***", text))
 
 
 def configure(

@@ -53,6 +53,8 @@ def test_bad_setting_is_refused_with_what_was_expected(kind, name, text, message
         "postgresql://me:a/hunter2@box/db",
         "x://box?password=hunter2",
         "x://box?sslpassword=hunter2",
+        "redis://box:6379?db=2&password=a@hunter2",
+        "postgresql://me:hunter2@box:1,[::1]:2/db?oauth_client_secret=hunter2",
     ],
 )
 def test_passwords_are_never_shown(url):
