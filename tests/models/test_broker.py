@@ -45,6 +45,19 @@ def test_errors_leave_out_the_password(redis_url):
     assert "hunter2" not in f"{refused.value} {unknown.value}"
 
 
+@pytest.mark.parametrize("query", ["colour=red", "db=two", "ssl_ca_certs=/etc/ca.pem"])
+def test_option_that_redis_cannot_take_is_refused(query):
+    for read in (Publisher, celery_settings):
+        with pytest.raises(InvalidInput, match=query) as refusal:
+            read(f"redis://box?{query}&password=hunter2", "")
+        assert "hunter2" not in str(refusal.value)
+
+
+def test_celerys_tools_find_the_querys_login_and_database_in_the_url():
+    settings = celery_settings("redis://[::1]/1?db=2&password=a%40b", "")
+    assert settings["broker_url"] == "redis://:a%40b@[::1]:6379/2"
+
+
 def test_tls_to_redis_verifies_the_certificate(monkeypatch):
     monkeypatch.setenv("GRAPHMILL_CA_FILE", "/etc/ca.pem")
     assert celery_settings("rediss://box:6380/0", "")["broker_use_ssl"] == {

@@ -28,6 +28,7 @@ def local_path(url: str) -> Path | None:
 
 
 def redis_options(url: str) -> dict[str, Any]:
+    """The arguments of a connection pool. The URL's query means what it does to redis-py."""
     if url.startswith(SOCKET):
         path = url.removeprefix(SOCKET)
         return {"connection_class": redis.UnixDomainSocketConnection, "path": path}
@@ -40,6 +41,10 @@ def redis_options(url: str) -> dict[str, Any]:
             "a broker's URL is redis://HOST:PORT/DB, rediss://HOST:PORT/DB, redis+socket:///PATH "
             f"or filesystem:///FOLDER; got {redact(url)!r}"
         ) from None
+    try:
+        redis.ConnectionPool(**options).make_connection()  # It does not connect yet.
+    except (TypeError, ValueError, redis.RedisError) as error:
+        raise InvalidInput(f"the query of {redact(url)!r} cannot be used: {error}") from None
     if not url.startswith("rediss://"):
         return options
     return {

@@ -1,8 +1,9 @@
 """Celery's settings, for workers and for Celery's own tools."""
 
 from typing import Any
+from urllib.parse import quote
 
-from graphmill_models.broker.addresses import FOLDER, redis_options
+from graphmill_models.broker.addresses import FOLDER, SOCKET, redis_options
 
 
 def celery_settings(url: str, prefix: str) -> dict[str, Any]:
@@ -25,11 +26,14 @@ def celery_settings(url: str, prefix: str) -> dict[str, Any]:
 
 
 def _redis_settings(url: str, prefix: str) -> dict[str, Any]:
-    tls = {name: value for name, value in redis_options(url).items() if name.startswith("ssl_")}
+    options = redis_options(url)
+    options.pop("connection_class", None)  # Kombu picks its own.
     return {
-        "broker_url": url.partition("?")[0],
-        "broker_use_ssl": tls,
+        "broker_url": url if url.startswith(SOCKET) else _without_query(url, options),
+        "broker_transport": "graphmill_models.broker.redis_transport:RedisTransport",
+        "broker_use_ssl": {name: options[name] for name in options if name.startswith("ssl_")},
         "broker_transport_options": {
+            "url_options": options,
             "global_keyprefix": prefix,
             "ack_emulation": False,
             "priority_steps": [0],
@@ -40,6 +44,14 @@ def _redis_settings(url: str, prefix: str) -> dict[str, Any]:
             "health_check_interval": 5,
         },
     }
+
+
+def _without_query(url: str, options: dict[str, Any]) -> str:
+    """The same server, login and database, for tools that read only the URL, such as Flower."""
+    user, password = (quote(options.get(part, ""), safe="") for part in ("username", "password"))
+    host = options.get("host", "localhost")
+    address = f"{f'[{host}]' if ':' in host else host}:{options.get('port', 6379)}"
+    return f"{url.partition(':')[0]}://{user}:{password}@{address}/{options.get('db', 0)}"
 
 
 def _folder_settings(url: str) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import shutil
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
@@ -49,23 +51,30 @@ class FolderQueues:
 class RedisQueues:
     def __init__(self, url: str, prefix: str) -> None:
         self._prefix = prefix
-        self._pool = redis.ConnectionPool(
-            **redis_options(url),
-            socket_timeout=_PUBLISH_SECONDS,
-            socket_connect_timeout=_PUBLISH_SECONDS,
-            retry=Retry(NoBackoff(), 0),
-        )
+        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _PUBLISH_SECONDS)
+        options: dict[str, Any] = timeouts | redis_options(url)
+        self._pool = redis.ConnectionPool(**options, retry=Retry(NoBackoff(), 0))
         self._redis = redis.Redis(connection_pool=self._pool)
 
     def put(self, queue: str, message: bytes) -> None:
-        self._redis.lpush(self._prefix + queue, message)
+        self._write(lambda: self._redis.lpush(self._prefix + queue, message))
 
     def delete(self, queue: str) -> None:
         key = self._prefix + queue
-        self._redis.delete(key, f"{self._prefix}_kombu.binding.{queue}")
+        self._write(lambda: self._redis.delete(key, f"{self._prefix}_kombu.binding.{queue}"))
 
     def ping(self) -> None:
-        self._redis.ping()
+        # A replica answers PING, but refuses even a write that changes nothing.
+        self._write(lambda: self._redis.delete(self._prefix + "ping"))
 
     def close(self) -> None:
         self._pool.disconnect()
+
+    def _write(self, command: Callable[[], object]) -> None:
+        try:
+            command()
+        except redis.ResponseError:
+            # A primary that is demoted keeps its connections, and answers READONLY or MASTERDOWN.
+            # Nothing was written, and a new connection goes where the address leads now.
+            self._pool.disconnect(inuse_connections=False)
+            command()

@@ -25,6 +25,8 @@ from graphmill_models.settings import is_loopback
 _THREADS = 16
 """Made on demand. Well above two slots and their checkpoints, so that a nudge never waits."""
 
+_RECONNECT_SECONDS = 0.2
+
 log = logging.getLogger(__name__)
 
 # Celery would load it only after this worker has joined, and then a broken one looks like a crash.
@@ -37,7 +39,7 @@ class Inbox:
         scheduler_host = urlsplit(scheduler_url).hostname or ""
         url = _as_seen_from_here(welcome.broker, scheduler_host)
         _check_reach(url, welcome.prefix, scheduler_host)
-        self._worker = worker_id
+        self._worker, self._probe = worker_id, Publisher(url, welcome.prefix)
         self._app = Celery("graphmill", set_as_current=False, fixups=[])
         self._app.conf.update(celery_settings(url, welcome.prefix))
         self.cut_off_at: float | None = None
@@ -76,6 +78,7 @@ class Inbox:
             """Celery's own waits up to 30 s between attempts to reconnect."""
 
             def ensure_connected(self, connection: Any) -> Any:
+                inbox._await_primary()
                 connection.ensure_connection(
                     inbox._missed, interval_start=0.1, interval_step=0.1, interval_max=1
                 )
@@ -86,7 +89,17 @@ class Inbox:
 
         return PromptConsumer
 
-    def _missed(self, error: Exception, _: float) -> None:
+    def _await_primary(self) -> None:
+        """Kombu would settle for a replica, from which no message can be taken."""
+        with closing(self._probe):
+            while True:
+                try:
+                    return self._probe.ping()
+                except Unavailable as error:
+                    self._missed(error.__context__ or error, _RECONNECT_SECONDS)
+                time.sleep(_RECONNECT_SECONDS)
+
+    def _missed(self, error: BaseException, _: float) -> None:
         if self.cut_off_at is None:
             log.warning("the broker is unavailable: %s; trying until it answers", error)
             self.cut_off_at = time.monotonic()
