@@ -1,17 +1,19 @@
 """Checks the database, broker and blob store that some settings name, and leaves them as they were.
 
 A scheduler serves the result. Where none runs, `graphmill doctor` runs this module, which prints
-it as JSON for the settings in the environment.
+it as JSON for the settings in the environment. With `--verify`, it prints the pages of an audit.
 """
 
 import asyncio
 import os
 import secrets
 import shutil
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -26,9 +28,13 @@ from graphmill_models.errors import Conflict, Error, InvalidInput
 from graphmill_models.logs import redact
 from graphmill_models.settings import SchedulerSettings, is_loopback
 from graphmill_scheduler.db import health
+from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.db.health import Facts
+from graphmill_scheduler.storage.audits import audit
+from graphmill_scheduler.storage.checks import Checker
 from graphmill_scheduler.storage.objects import Objects, folder_of, open_objects
-from graphmill_scheduler.storage.transfers import mark, once
+from graphmill_scheduler.storage.streams import once
+from graphmill_scheduler.storage.transfers import mark
 
 PATIENCE_SECONDS = 10.0
 LOW_SPACE_BYTES = limits.GIB
@@ -190,8 +196,28 @@ def _check_space(part: Part, path: Path, detail: str) -> Check:
     return Check(part, "ok", detail)
 
 
+async def _print_audit(settings: SchedulerSettings) -> None:
+    verdict, facts = await _check_database(settings.database_url)
+    if not facts.revision:
+        sys.exit(f"there is no database of blobs to read: {verdict.detail}")
+    with closing(Database(settings.database_url, migrate=False)) as database:
+        checker = Checker(open_objects(settings.blobs_url), mark(database.fleet))
+
+        async def read(query: Callable[..., Any], *args: Any) -> Any:
+            return database.read(lambda tx: query(tx, *args))
+
+        after: str | None = ""
+        while after is not None:
+            page = await audit(read, checker, after)
+            print(msgspec.json.encode(page).decode(), flush=True)
+            after = page.next
+
+
 def main() -> None:
     settings = SchedulerSettings.from_environment()
+    if sys.argv[1:] == ["--verify"]:
+        asyncio.run(_print_audit(settings))
+        return
     checks = asyncio.run(check_storage(settings))
     # A private broker exists only while its scheduler runs.
     checks += [check_broker(settings)] if settings.broker else []

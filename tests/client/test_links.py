@@ -7,11 +7,11 @@ import pytest
 
 import graphmill
 from graphmill.transport.aio import LoopLink
+from graphmill.transport.blobs import upload_lazily
 from graphmill.transport.links import ThreadLink
 from graphmill_models.api.basics import Changed, Empty
-from graphmill_models.api.blobs import Receipt, Ticket
+from graphmill_models.api.blobs import Missing, Receipt, Ticket
 from graphmill_models.errors import InvalidInput, Overloaded, Unauthorized, Unavailable
-from graphmill_models.http.exchanges import CorruptBlob
 from graphmill_models.tensors import digest
 from tests.models.test_transport import COUNT, HANG_UP, LARGE, SEVEN, refusing, serving
 
@@ -90,8 +90,16 @@ def test_large_blobs_go_to_and_from_a_bucket_without_the_token(run):
     assert "Authorization" not in [*put.headers, *get.headers]
 
 
+def test_blobs_that_there_was_no_time_to_check_are_offered_again_and_not_uploaded(run):
+    readers = {name: lambda name=name: memoryview(name.encode()) for name in ("sound", "damaged")}
+    both, damaged = [digest(b"sound"), digest(b"damaged")], [digest(b"damaged")]
+    with serving(*giving(Missing(both, unchecked=both), Missing(damaged), Empty())) as server:
+        run(server, lambda link: upload_lazily(link, readers))
+    assert [request.body for request in server.seen][2:] == [b"damaged"]
+
+
 def test_a_damaged_download_is_refused(run):
-    with serving((200, b"other", {})) as server, pytest.raises(CorruptBlob):
+    with serving((200, b"other", {})) as server, pytest.raises(graphmill.NotFound):
         run(server, lambda link: link.download(digest(b"bytes")))
 
 

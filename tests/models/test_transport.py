@@ -15,7 +15,6 @@ from graphmill_models.api.basics import Changed, Empty
 from graphmill_models.api.blobs import Receipt, Ticket
 from graphmill_models.api.routes import Route
 from graphmill_models.errors import Error, InvalidInput, NotFound, Overloaded, Unavailable
-from graphmill_models.http import exchanges
 from graphmill_models.http.transport import Transport
 from graphmill_models.tensors import digest
 from tests.services import spare_port
@@ -174,7 +173,7 @@ def test_large_blobs_go_to_and_from_a_bucket_without_the_token():
 
 
 def test_damaged_download_is_refused():
-    with serving((200, b"other", {})) as server, pytest.raises(exchanges.CorruptBlob):
+    with serving((200, b"other", {})) as server, pytest.raises(NotFound, match="damaged"):
         Transport(server.url).download(digest(b"wanted"))
 
 

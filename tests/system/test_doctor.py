@@ -16,6 +16,7 @@ from graphmill_models.http.transport import Transport
 from graphmill_models.settings import SchedulerSettings
 from graphmill_scheduler import checkup
 from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.storage.audits import PAGE_BLOBS
 from tests.cluster import Fleet
 from tests.models.test_transport import serving
 from tests.scheduler.http.scripted import OWNER, User
@@ -165,6 +166,22 @@ def test_a_scheduler_reports_a_database_that_is_unsynced_or_down(tmp_path):
             assert (list(amiss), "Start PostgreSQL" in str(amiss)) == (["fault database"], True)
     finally:
         postgres.remove()
+
+
+def test_verifying_reaches_every_page_of_blobs_with_a_scheduler_or_without(tmp_path):
+    contents = [str(number).encode() for number in range(PAGE_BLOBS + 1)]
+    with Fleet(tmp_path, token=OWNER, broker=f"filesystem://{tmp_path}/broker") as fleet:
+        scheduler, owner = fleet.start_scheduler(), User(fleet.url, OWNER)
+        *_, last = digests = sorted(map(owner.upload, contents))
+        next(fleet.home.glob(f"blobs/*/{digests[0]}*")).unlink()
+        next(fleet.home.glob(f"blobs/*/{last}*")).write_bytes(b"")
+        through = "--verify", "--url", fleet.url, "--token"
+        assert "operator" in doctor(*through, owner.invite("client").token)["fault blobs"]
+        found = doctor(*through, OWNER)["fault blobs"]
+        scheduler.kill()
+        assert doctor("--verify", "--home", fleet.home)["fault blobs"] == found
+    assert [digest for digest in digests if digest in found] == [digests[0], last]
+    assert f"verified {len(contents)} blobs" in found
 
 
 def test_a_new_box_is_fit_and_is_left_as_it_was(tmp_path):

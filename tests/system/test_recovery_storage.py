@@ -76,7 +76,7 @@ def test_damaged_input_fails_its_own_job_alone(fleet, session):
 def test_damaged_output_is_an_error_and_never_an_answer(fleet, session):
     job = session.add_graph("g", toys.wide_scale()).submit(np.full((1, 20_000), 7, np.float32))
     damage(fleet.home / "blobs", job.result()["output"])
-    with pytest.raises(graphmill.Error, match="damaged"):
+    with pytest.raises(graphmill.NotFound, match="damaged"):
         job.result()
 
 

@@ -99,6 +99,9 @@ class Store:
         self.blobs[tenant, digest(data)] = bytes(data)
         return digest(data)
 
+    def find_damaged(self, tenant, digests):
+        return [name for name in digests if (tenant, name) not in self.blobs]
+
     def save(self, save):
         with self.lock:
             return self._save(save)

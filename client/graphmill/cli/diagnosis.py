@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import get_args
 
@@ -14,9 +15,10 @@ from graphmill.launcher import cluster, private
 from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.blobs import OFFER, Offer
-from graphmill_models.api.health import HEALTH, Check, Health, Part
+from graphmill_models.api.health import AUDIT, HEALTH, Audit, Check, Health, Part, ReadAudit
 from graphmill_models.errors import Error, Unauthorized, Unavailable
 from graphmill_models.http.transport import Transport
+from graphmill_models.limits import size_text
 from graphmill_models.logs import redact
 from graphmill_models.settings import SchedulerSettings, Settings, WorkerSettings
 
@@ -26,16 +28,14 @@ _SILENCE_SECONDS = 45.0
 
 def diagnose(url: str | None, settings: SchedulerSettings, workers: WorkerSettings) -> list[Check]:
     """Without a `url`, the scheduler is the one that these settings would start on this box."""
-    token = settings.token or (None if url else _kept_token(settings))
-    address = url or cluster.local_url(settings)
+    address, token = _scheduler(url, settings)
     health = None
     try:
         with closing(Transport(address, token, patience=0, timeout=_SILENCE_SECONDS)) as transport:
             checks, health = _ask(transport)
     except Unavailable as error:
         checks = [_absent(error, expected=bool(url))]
-        # Another box's scheduler has its parts there, unless this one's settings name some.
-        if not url or settings.database or settings.broker or settings.blobs:
+        if _has_parts_here(url, settings):
             checks += _run("graphmill_scheduler.checkup", "database", settings)
             checks += [] if settings.broker else [_check_private_broker()]
     except Error as error:
@@ -45,6 +45,64 @@ def diagnose(url: str | None, settings: SchedulerSettings, workers: WorkerSettin
         checks += _run("graphmill_worker.checkup", "devices", workers)
     checks.append(_check_versions(health))
     return sorted(checks, key=lambda check: get_args(Part).index(check.part))
+
+
+def verify_blobs(url: str | None, settings: SchedulerSettings) -> Iterator[Check]:
+    """A fault for each damaged blob, as it is found, and then the total."""
+    count = size = damaged = 0
+    try:
+        for page in _audit(url, settings):
+            count, size = count + page.blobs, size + page.bytes
+            damaged += len(page.damaged)
+            yield from page.damaged
+    except Error as error:
+        remedy = "Mend the faults above, and verify again with an operator's token."
+        yield Check("blobs", "fault", f"verifying stopped after {count} blobs: {error}", remedy)
+        return
+    total = f"verified {count} blobs, {size_text(size)}"
+    if damaged:
+        yield Check("blobs", "fault", f"{total}: {damaged} damaged", "Mend those above.")
+    else:
+        yield Check("blobs", "ok", f"{total}: none is damaged")
+
+
+def _audit(url: str | None, settings: SchedulerSettings) -> Iterator[Audit]:
+    address, token = _scheduler(url, settings)
+    with closing(Transport(address, token, patience=0, timeout=_SILENCE_SECONDS)) as transport:
+        try:
+            transport.call(OFFER, Offer([]))
+        except Unavailable:
+            if not _has_parts_here(url, settings):
+                raise
+            yield from _audit_here(settings)
+            return
+        # It may take hours, which a scheduler's restart should not waste.
+        transport.patience = 60
+        yield (page := transport.call(AUDIT, ReadAudit()))
+        while page.next is not None:
+            yield (page := transport.call(AUDIT, ReadAudit(page.next or None)))
+
+
+def _audit_here(settings: SchedulerSettings) -> Iterator[Audit]:
+    command = [sys.executable, "-P", "-m", "graphmill_scheduler.checkup", "--verify"]
+    environment, pipe = os.environ | settings.environment(), subprocess.PIPE
+    with subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True) as audit:
+        for line in audit.stdout or ():
+            yield msgspec.json.decode(line, type=Audit)
+        reason = "".join(audit.stderr or ()).strip().rpartition("\n")[2]
+    if audit.returncode:
+        raise Unavailable(redact(reason))
+
+
+def _scheduler(url: str | None, settings: SchedulerSettings) -> tuple[str, str | None]:
+    """Its address, and the token for it."""
+    token = settings.token or (None if url else _kept_token(settings))
+    return url or cluster.local_url(settings), token
+
+
+def _has_parts_here(url: str | None, settings: SchedulerSettings) -> bool:
+    """Another box's scheduler has its parts there, unless this one's settings name some."""
+    return bool(not url or settings.database or settings.broker or settings.blobs)
 
 
 def _ask(transport: Transport) -> tuple[list[Check], Health | None]:

@@ -1,5 +1,8 @@
 """`graphmill doctor`."""
 
+from itertools import chain
+from typing import Annotated
+
 import typer
 
 from graphmill.cli.display import print_json, printable
@@ -7,6 +10,8 @@ from graphmill.cli.flags import Json, Token, Url
 from graphmill.cli.servers import Blobs, Broker, Database, Devices, Home, read_settings
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
+
+Verify = Annotated[bool, typer.Option("--verify", help="Also check every stored blob's hash.")]
 
 
 def doctor(
@@ -18,6 +23,7 @@ def doctor(
     blobs: Blobs = None,
     devices: Devices = None,
     json: Json = False,
+    verify: Verify = False,
 ) -> None:
     """Check database, broker, blobs, devices and versions.
 
@@ -25,18 +31,22 @@ def doctor(
     say what to check. The exit status is 1 if there is a fault.
     """
     flags = dict(locals())
-    from graphmill.cli.diagnosis import diagnose
+    from graphmill.cli.diagnosis import diagnose, verify_blobs
     from graphmill_models.settings import SchedulerSettings, WorkerSettings
 
     settings = read_settings(SchedulerSettings, flags)
-    checks = diagnose(url, settings, read_settings(WorkerSettings, flags))
+    parts = diagnose(url, settings, read_settings(WorkerSettings, flags))
+    checks = chain(parts, verify_blobs(url, settings) if verify else ())
     if json:
-        print_json(checks)
+        print_json(found := list(checks))
+        statuses = {check.status for check in found}
     else:
+        statuses = set()
         for check in checks:
+            statuses.add(check.status)
             status = typer.style(f"{check.status:8}", fg=_COLOURS[check.status])
             typer.echo(f"{status} {check.part:10} {printable(check.detail)}")
             if check.remedy:
                 typer.echo(f"{'':19} {printable(check.remedy)}")
-    if any(check.status == "fault" for check in checks):
+    if "fault" in statuses:
         raise typer.Exit(1)

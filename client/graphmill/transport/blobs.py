@@ -56,10 +56,11 @@ async def upload_lazily(link: Link, readers: Mapping[str, Reader]) -> dict[str, 
 
 
 async def _missing(link: Link, digests: list[Digest]) -> list[Digest]:
-    missing = []
-    for at in range(0, len(digests), limits.JOBS_PER_REQUEST):
-        offer = Offer(digests[at : at + limits.JOBS_PER_REQUEST])
-        missing += (await link.call(OFFER, offer)).digests
+    missing: list[Digest] = []
+    while digests:
+        reply = await link.call(OFFER, Offer(digests[: limits.JOBS_PER_REQUEST]))
+        missing += sorted(set(reply.digests) - set(reply.unchecked))
+        digests = reply.unchecked + digests[limits.JOBS_PER_REQUEST :]
     return missing
 
 

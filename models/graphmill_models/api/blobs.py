@@ -25,8 +25,11 @@ class Offer(Request):
     """For workers, which serve every tenant."""
 
 
-class Missing(Struct):
+class Missing(Struct, omit_defaults=True):
     digests: list[Digest]
+    """Those that are not stored, are damaged, or are `unchecked`."""
+    unchecked: list[Digest] = []
+    """Stored, but there was no time to check them. Either upload them, or ask again."""
 
 
 class BeginUpload(Request):

@@ -4,8 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from graphmill_models.api.basics import Empty
+from graphmill_models.api.basics import Empty, Request
 from graphmill_models.api.routes import Route
+from graphmill_models.ids import Text
 
 Part = Literal["scheduler", "database", "broker", "blobs", "devices", "versions"]
 
@@ -24,4 +25,20 @@ class Health(Struct):
     checks: list[Check]
 
 
+class ReadAudit(Request):
+    after: Text | None = None
+    """The `next` of the page before."""
+
+
+class Audit(Struct):
+    """One page of a check of every stored blob."""
+
+    next: str | None
+    """None once all are checked. It stays the same while one large blob is being read."""
+    blobs: int = 0
+    bytes: int = 0
+    damaged: list[Check] = []
+
+
+AUDIT = Route("GET", "/v1/health/blobs", ReadAudit, Audit, "Check stored blobs' hashes", "operator")
 HEALTH = Route("GET", "/v1/health", Empty, Health, "Check the scheduler's parts", "operator")

@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from graphmill_models.api.basics import Empty
+from graphmill_models.api.blobs import Missing, Offer
 from graphmill_models.api.fleet import WORKER, WorkerState
 from graphmill_models.api.routes import Route
 from graphmill_models.errors import Failure
@@ -250,5 +251,8 @@ GET_STATE = Route("GET", _TASK + "/state", ReadState, State, "Fetch its session'
 REPORT = Route("POST", _TASK + "/report", Report, Verdict, "Report a task's outcomes", "worker")
 SAVE = Route("POST", WORKER + "/saves", Save, Verdict, "Commit a checkpoint", "worker")
 GET_REVISION = Route("GET", "/v1/revisions/{revision}", Empty, Revision, "Fetch a graph", "worker")
+CHECK_BLOBS = Route(
+    "POST", WORKER + "/blobs", Offer, Missing, "Ask which blobs are lost or damaged", "worker"
+)
 GET_BUILD = Route("GET", _BUILD, Compiled, Compiled, "Look for a compiled build", "worker")
 PUT_BUILD = Route("PUT", _BUILD, Compiled, Empty, "Share a compiled build", "worker")

@@ -19,6 +19,7 @@ from graphmill_models.errors import (
     Error,
     Failure,
     InvalidInput,
+    NotFound,
     Overloaded,
     Unauthorized,
     Unavailable,
@@ -36,10 +37,6 @@ SILENCE_SECONDS = limits.POLL_SECONDS + 30
 _AVOID_BUCKET_SECONDS = 60.0
 
 log = logging.getLogger("graphmill")
-
-
-class CorruptBlob(Error):
-    """A download did not have the hash that names it."""
 
 
 class Outgoing(NamedTuple):
@@ -167,7 +164,7 @@ def refusal(status: int, body: bytes | bytearray, retry_after: str | None = None
 
 def verified(data: bytearray, digest: Digest) -> bytearray:
     if (found := tensors.digest(memoryview(data))) != digest:
-        raise CorruptBlob(f"the blob {digest} is damaged: its bytes have the hash {found}")
+        raise NotFound(f"the blob {digest} is damaged: its bytes have the hash {found}")
     return data
 
 

@@ -5,6 +5,7 @@ saved the writes that it needs to see, and no worker takes part.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -14,12 +15,12 @@ from sqlalchemy import update
 from graphmill_models import options
 from graphmill_models.api import variables as api
 from graphmill_models.api.protocol import Outcome
-from graphmill_models.errors import Conflict, Error, InvalidInput, JobFailed
+from graphmill_models.errors import Conflict, Error, InvalidInput, JobFailed, NotFound
 from graphmill_models.options import JobOptions
 from graphmill_models.sql.tables import (
     JOBS,
 )
-from graphmill_models.tensors import Tensors, blob_sizes
+from graphmill_models.tensors import Digest, Tensors, blob_sizes
 from graphmill_scheduler.commands import forks
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Ending, Job, Session
@@ -73,6 +74,22 @@ def submit(tx: Transaction, tenant: str, name: str, request: api.SubmitCommand) 
         return [enqueue(tx, session, _prepare(tx, session, request.command))]
 
     return keys.once(tx, session, request.key, request.command, accept)
+
+
+def copied_blobs(tx: Transaction, tenant: str, name: str, command: api.Command) -> list[Digest]:
+    """The saved values that a command would make something new rely on, as they stand now."""
+    with suppress(NotFound):
+        session = sessions.find(tx, tenant, name)
+        match command:
+            case api.Restore(checkpoint) | api.Fork(_, str(checkpoint)):
+                return list(manifests.named(tx, session, checkpoint).blobs())
+            case api.Load(source, checkpoint):
+                values = checkpoints.values(tx, tenant, source, checkpoint).values
+                return list(blob_sizes(values.values()))
+            # With unsaved writes, the worker that saves them checks the rest, and can mend it.
+            case api.Checkpoint() | api.Fork() if not session.unsaved:
+                return list(manifests.current(tx, session).blobs())
+    return []
 
 
 def enqueue(tx: Transaction, session: Session, command: Queued, internal: bool = False) -> int:
@@ -141,17 +158,18 @@ def _run(tx: Transaction, session: Session, job: Job, command: Queued) -> Tensor
         case api.Checkpoint(name):
             if manifests.number_of(tx, session, name) is not None:
                 raise Conflict(f"a checkpoint is already named {name!r}; delete it first")
-            checkpoints.keep(tx, session, _saved(tx, session), name)
+            checkpoints.keep(tx, session, manifests.intact(tx, session, _saved(tx, session)), name)
         case api.DeleteCheckpoint(name):
             manifests.named(tx, session, name)
             manifests.drop(tx, [manifests.number_of(tx, session, name) or 0])
         case api.Fork(name, None):
-            forks.fork(tx, session, name, _saved(tx, session))
+            forks.fork(tx, session, name, manifests.intact(tx, session, _saved(tx, session)))
         case api.Fork(name, str(checkpoint)):
             chosen = manifests.named(tx, session, checkpoint)
             rest = _beyond(tx, session, chosen)
             values = rest.variables | manifests.fitting(rest, chosen.variables)
-            forks.fork(tx, session, name, Manifest(values, chosen.trainers))
+            forked = manifests.intact(tx, session, Manifest(values, chosen.trainers))
+            forks.fork(tx, session, name, forked)
         case api.Close():
             if not session.broken:
                 _saved(tx, session)
@@ -183,12 +201,14 @@ def _load(tx: Transaction, session: Session, job: Job, offered: Tensors) -> None
             raise Conflict(f"{name!r} is tied to another variable, but their values differ")
     if not values:
         raise Conflict("the checkpoint has none of the session's variables")
-    _write(tx, session, job, ours, manifests.fitting(ours, values))
+    _require_intact(tx, session, ours, Manifest(manifests.fitting(ours, values)))
+    _write(tx, session, job, ours, values)
 
 
 def _restore(tx: Transaction, session: Session, job: Job, checkpoint: Manifest) -> None:
     ours = _beyond(tx, session, checkpoint)
     values = manifests.fitting(ours, checkpoint.variables)
+    _require_intact(tx, session, ours, checkpoint)
     if session.unsaved:
         for variable in variables.of(tx, session).values():
             if variable.written:
@@ -196,6 +216,17 @@ def _restore(tx: Transaction, session: Session, job: Job, checkpoint: Manifest) 
     session.broken = session.drift = None
     session.replay_failures = 0
     _write(tx, session, job, Manifest(ours.variables, checkpoint.trainers), values)
+
+
+def _require_intact(tx: Transaction, session: Session, ours: Manifest, new: Manifest) -> None:
+    """Damaged values must not displace good ones. Those that would change nothing may pass."""
+    known = variables.of(tx, session)
+    changing = {
+        name: value
+        for name, value in new.variables.items()
+        if known[name].written or value != ours.variables[name]
+    }
+    manifests.intact(tx, session, Manifest(changing, new.trainers))
 
 
 def _write(tx: Transaction, session: Session, job: Job, base: Manifest, values: Tensors) -> None:

@@ -47,7 +47,7 @@ class RolledBack(Exception):
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, migrate: bool = True) -> None:
         self._engine = open_engine(url)
         # SQLite drops a connection's cache when another has written, so one does all the writing.
         self._writing_engine = open_engine(url)
@@ -55,8 +55,9 @@ class Database:
         self.sqlite = self._driver.sqlite
         self._name = secrets.token_hex(8)
         self._memo: OrderedDict[int, Any] = OrderedDict()
-        with self._reachable():
-            self._migrate()
+        if migrate:
+            with self._reachable():
+                self._migrate()
         self.fleet: str = self.read(lambda tx: tx.value(_FLEET))
         """A random name for this database, the same for every scheduler on it."""
 

@@ -55,7 +55,11 @@ class _Resource:
         except Exception:
             log.exception("%s %r failed", scope["method"], scope["path"])
             response = _refusal(exchange, Error("the scheduler failed; its log says why"))
-        await response(scope, receive, send)
+        try:
+            await response(scope, receive, send)
+        except Error as error:
+            # It is too late for a status. The connection closes short of the promised length.
+            log.warning("%s %r was cut short: %s", scope["method"], scope["path"], error)
 
     async def _respond(self, exchange: Exchange) -> Response:
         authenticator, header = self._services.authenticator, exchange.header

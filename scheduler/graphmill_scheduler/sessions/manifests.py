@@ -9,7 +9,7 @@ from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.sql.tables import (
     MANIFESTS,
 )
-from graphmill_models.tensors import Tensors, blob_sizes
+from graphmill_models.tensors import Digest, Tensors, blob_sizes
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Session
 from graphmill_scheduler.db.statements import Statement, among, given
@@ -24,6 +24,12 @@ class Manifest(Struct, frozen=True):
     def blobs(self) -> dict[str, int]:
         parts = (self.variables, *self.trainers.values())
         return blob_sizes(chain.from_iterable(part.values() for part in parts))
+
+    def holders(self, digest: Digest) -> list[str]:
+        """What is saved in a blob, in a user's words."""
+        names = [f"variable {n!r}" for n, value in self.variables.items() if value.blob == digest]
+        states = (value for state in self.trainers.values() for value in state.values())
+        return names + ["optimiser state"] * any(value.blob == digest for value in states)
 
 
 _named = given(MANIFESTS.c.session, MANIFESTS.c.name)
@@ -81,6 +87,18 @@ def named(tx: Transaction, session: Session, name: str) -> Manifest:
     if body is None:
         raise NotFound(f"the session {session.name!r} has no checkpoint named {name!r}")
     return unpack(Manifest, body)
+
+
+def intact(tx: Transaction, session: Session, manifest: Manifest) -> Manifest:
+    """Gives back the manifest, if none of its blobs has been found damaged."""
+    digests = list(manifest.blobs())
+    if lost := set(digests) - {blob.digest for blob in blobs.find(tx, session.tenant, digests)}:
+        first = min(lost)
+        raise NotFound(
+            f"the saved {manifest.holders(first)[0]} is damaged. Upload the blob {first} again, "
+            "or use other values. `graphmill doctor --verify` lists all that is damaged"
+        )
+    return manifest
 
 
 def fitting(manifest: Manifest, values: Tensors) -> Tensors:

@@ -18,6 +18,7 @@ from obstore.store import S3Store
 from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
 from graphmill_models.logs import redact
+from graphmill_scheduler.storage.streams import joined
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig
@@ -51,7 +52,7 @@ class Bucket:
         start, rest = bytearray(), aiter(chunks)
         while len(start) < _PART_BYTES and (chunk := await anext(rest, None)) is not None:
             start += chunk
-        body = start if len(start) < _PART_BYTES else _joined(bytes(start), rest)
+        body = start if len(start) < _PART_BYTES else joined(bytes(start), rest)
         with _as_os_errors():
             await obstore.put_async(
                 self._store, location, body, chunk_size=_PART_BYTES, max_concurrency=4
@@ -86,12 +87,6 @@ def _client_options() -> "ClientConfig":
     if ca_file := os.environ.get("GRAPHMILL_CA_FILE"):
         options["root_certificate"] = Path(ca_file).read_bytes()
     return options
-
-
-async def _joined(start: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    yield start
-    async for chunk in rest:
-        yield chunk
 
 
 async def _chunks(stream: AsyncIterable[bytes]) -> AsyncIterator[bytes]:

@@ -6,11 +6,9 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from pathlib import Path
 from typing import BinaryIO, Literal, Protocol, runtime_checkable
 
-from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
 from graphmill_models.logs import redact
-
-CHUNK_BYTES = limits.MIB
+from graphmill_scheduler.storage.streams import CHUNK_BYTES
 
 
 class Objects(Protocol):

@@ -15,7 +15,8 @@ from graphmill_models.errors import InvalidInput, NotFound, Unavailable
 from graphmill_models.tensors import Digest
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.storage.objects import Objects, Signing
-from graphmill_scheduler.storage.transfers import Blobs, verified
+from graphmill_scheduler.storage.streams import verified
+from graphmill_scheduler.storage.transfers import Blobs
 from graphmill_scheduler.tenants import blobs
 
 URL_SECONDS = 900.0
@@ -40,6 +41,8 @@ class Tickets:
     async def begin_upload(self, tenant: str, digest: Digest, size: int, metered: bool) -> Ticket:
         if self._bucket is None or not limits.DIRECT_BYTES < size <= limits.DIRECT_UPLOAD_BYTES:
             return Ticket()
+        # A damaged copy must neither fill the quota nor pass for this upload if it never arrives.
+        await self._keeper.check(tenant, [digest])
         upload = await self._commits.write(blobs.expect, tenant, digest, size, metered)
         return Ticket(await _sign(self._bucket, "PUT", blobs.incoming(digest, upload)), upload)
 

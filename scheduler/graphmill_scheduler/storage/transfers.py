@@ -1,17 +1,24 @@
-"""Moving blobs in and out of storage, in step with the database's record of them."""
+"""Moving blobs in and out of storage, in step with the database's record of them.
+
+A stored blob can rot, so the record alone never turns good bytes away. Whoever offers or uploads a
+blob has the stored copy checked first. One that proves damaged is forgotten, and so taken again.
+"""
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
+from operator import attrgetter
 
 from graphmill_models import limits, tensors
+from graphmill_models.api.blobs import Missing
 from graphmill_models.errors import Conflict, InvalidInput, NotFound, Unavailable
 from graphmill_models.tensors import Digest, Tensor, Tensors
 from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.pipeline.commits import Commits
-from graphmill_scheduler.storage.objects import CHUNK_BYTES, Objects
+from graphmill_scheduler.storage.checks import Checker
+from graphmill_scheduler.storage.objects import Objects
+from graphmill_scheduler.storage.streams import joined, once, verified
 from graphmill_scheduler.tenants import blobs
 
 log = logging.getLogger(__name__)
@@ -26,6 +33,7 @@ class Blobs:
     def __init__(self, commits: Commits, objects: Objects, fleet: str) -> None:
         self._commits, self._objects = commits, objects
         self._mark = mark(fleet)
+        self.checker = Checker(objects, self._mark)
         self._deletions: set[asyncio.Task[None]] = set()
 
     async def claim(self) -> None:
@@ -35,7 +43,7 @@ class Blobs:
         """
         # In this order: another scheduler marks the storage before it takes any blob.
         used = await self._commits.read(blobs.any_stored)
-        if await self._is_marked():
+        if await self.checker.is_marked():
             return
         if used:
             raise Conflict(
@@ -57,6 +65,20 @@ class Blobs:
 
     async def close(self) -> None:
         await asyncio.gather(*self._deletions)
+
+    async def offer(self, tenant: str, digests: list[Digest]) -> Missing:
+        """Says which to upload, and keeps the others from being collected for an hour."""
+        absent = await self._commits.write(blobs.offer, tenant, digests)
+        held = await self.check(tenant, list(set(digests) - set(absent)))
+        return Missing(sorted(absent + held.digests), held.unchecked)
+
+    async def check(self, tenant: str, digests: list[Digest]) -> Missing:
+        """Says which are not proved sound, and forgets those that are proved damaged."""
+        stored = await self._commits.read(blobs.find, tenant, digests) if digests else []
+        stored.sort(key=attrgetter("digest"))
+        sound, checked = await self._find_sound(stored)
+        unchecked = [blob.digest for blob in stored[checked:]]
+        return Missing(sorted(set(digests) - sound), unchecked)
 
     async def upload(
         self,
@@ -82,6 +104,9 @@ class Blobs:
         metered: bool,
     ) -> None:
         """Makes a blob of what `write` leaves at a new location. It must check what it leaves."""
+        stored = await self._commits.read(blobs.find, tenant, [digest])
+        sound, _ = await self._find_sound(stored)
+        doubted = stored[0].location if stored and not sound else None
         location = await self._commits.write(blobs.reserve, tenant, digest, size, metered)
         try:
             await write(location)
@@ -93,14 +118,14 @@ class Blobs:
             if isinstance(error, OSError):
                 raise _unavailable("store", error) from None
             raise
-        if not await self._commits.write(blobs.confirm, location):
+        if not await self._commits.write(blobs.confirm, location, doubted):
             raise Unavailable(f"the upload of {digest} took over an hour, and was given up")
 
     async def download(self, tenant: str, digest: Digest) -> tuple[int, AsyncIterator[bytes]]:
-        """Its size and its bytes, which the receiver checks against the hash."""
+        """Its size and its bytes. Damage raises at once in a small one, and else at the end."""
         stored = await self._commits.read(blobs.locate, tenant, digest)
-        async with self._reading(stored) as chunks:
-            return stored.size, chunks
+        pieces = self._read(stored)
+        return stored.size, joined(await anext(pieces), pieces)
 
     async def load(self, tenant: str, digest: Digest, limit: int) -> bytes:
         """A whole blob, checked."""
@@ -110,16 +135,7 @@ class Blobs:
                 f"expected a blob of at most {limits.size_text(limit)}; "
                 f"{digest} has {limits.size_text(stored.size)}"
             )
-        async with self._reading(stored) as chunks:
-            return b"".join([chunk async for chunk in verified(chunks, digest)])
-
-    async def verify(self, tenant: str, digest: Digest) -> None:
-        """Forgets a blob if it is really damaged here, and not only on its way to a worker."""
-        with suppress(NotFound, Unavailable):
-            stored = await self._commits.read(blobs.locate, tenant, digest)
-            async with self._reading(stored) as chunks:
-                async for _ in verified(chunks, digest):
-                    pass
+        return b"".join([piece async for piece in self._read(stored)])
 
     async def stow(self, tenant: str, tensor: Tensor, always: bool = False) -> Tensor:
         """The tensor as a job holds it: in a blob, unless it is small."""
@@ -127,7 +143,7 @@ class Blobs:
         if data is None or not (always or len(data) > limits.INLINE_BYTES):
             return tensor
         digest = await asyncio.to_thread(tensors.digest, data)
-        if await self._commits.write(blobs.offer, tenant, [digest]):
+        if (await self.offer(tenant, [digest])).digests:
             await self.upload(tenant, digest, len(data), once(data))
         return Tensor(tensor.dtype, tensor.shape, blob=digest)
 
@@ -141,58 +157,38 @@ class Blobs:
                 loaded[name] = Tensor(tensor.dtype, tensor.shape, data)
         return loaded
 
-    @asynccontextmanager
-    async def _reading(self, stored: blobs.Blob) -> AsyncIterator[AsyncIterator[bytes]]:
-        """A blob that proves missing or damaged is forgotten, so that uploading it mends it."""
+    async def _find_sound(self, stored: list[blobs.Blob]) -> tuple[set[Digest], int]:
+        """The sound ones, and how many of the first there was time to check."""
+        found, sound = await self.checker.check(stored), set()
+        for blob, damage in zip(stored, found, strict=False):
+            if damage is None:
+                sound.add(blob.digest)
+            elif damage.certain:
+                await self._forget(blob, damage.reason)
+        return sound, len(found)
+
+    async def _read(self, stored: blobs.Blob) -> AsyncIterator[bytes]:
         try:
-            size, chunks = await self._objects.open(stored.location)
-            if size != stored.size:
-                raise InvalidInput(f"expected {stored.size} bytes; got {size}")
-            yield chunks
+            async for piece in self.checker.read(stored):
+                yield piece
         except (FileNotFoundError, InvalidInput) as error:
-            if not await self._is_marked():
-                raise Unavailable("the scheduler's blob store is not where it was") from None
-            log.warning("the blob %s is damaged: %s", stored.digest, error)
-            await self._commits.write(blobs.discard, stored.location)
+            await self._forget(stored, str(error))
+            if await self._commits.read(blobs.find, stored.tenant, [stored.digest]):
+                raise Unavailable(f"the blob {stored.digest} has just been replaced") from None
             raise NotFound(f"the blob {stored.digest} was damaged; upload it again") from None
         except OSError as error:
             raise _unavailable("read", error) from None
 
-    async def _is_marked(self) -> bool:
-        try:
-            await self._objects.open(self._mark)
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            raise _unavailable("read", error) from None
-        return True
+    async def _forget(self, stored: blobs.Blob, reason: str) -> None:
+        await self.checker.require_mark()
+        log.warning("the blob %s is damaged: %s", stored.digest, reason)
+        await self._commits.write(blobs.discard, stored.location)
 
     async def _delete(self, locations: Iterable[str]) -> None:
         try:
             await self._objects.delete(locations)
         except OSError as error:
             log.warning("cannot delete a blob that is no longer needed: %s", error)
-
-
-async def verified(chunks: AsyncIterable[bytes], digest: Digest) -> AsyncIterator[bytes]:
-    """The same bytes in large pieces, and then `InvalidInput` if they have another hash."""
-    sha256 = hashlib.sha256()
-    pieces: list[bytes] = []
-    size = 0
-    async for chunk in chunks:
-        pieces.append(chunk)
-        if (size := size + len(chunk)) >= CHUNK_BYTES:
-            piece, pieces, size = b"".join(pieces), [], 0
-            await asyncio.to_thread(sha256.update, piece)
-            yield piece
-    sha256.update(piece := b"".join(pieces))
-    if sha256.hexdigest() != digest:
-        raise InvalidInput(f"expected bytes with the SHA-256 {digest}; got {sha256.hexdigest()}")
-    yield piece
-
-
-async def once(data: bytes) -> AsyncIterator[bytes]:
-    yield data
 
 
 def _unavailable(action: str, error: OSError) -> Unavailable:

@@ -51,6 +51,8 @@ _is_referred_to = exists().where(REFS.c.tenant == BLOBS.c.tenant, REFS.c.digest 
 
 _ANY = Statement(select(BLOBS.c.location).limit(1))
 _STORED = Query(Blob, select(BLOBS).where(_by_digest))
+_STORED_AMONG = Query(Blob, select(BLOBS).where(_by_digests))
+_IS_NEEDED = Statement(select(REFS.c.owner).where(given(REFS.c.tenant, REFS.c.digest)).limit(1))
 _AT = Query(Blob, select(BLOBS).where(_here))
 _SIZES = Statement(select(*BLOBS.c["digest", "size"]).where(_by_digests))
 _DUE = Statement(
@@ -84,7 +86,18 @@ _RELEASE = Statement(
 def locate(tx: Transaction, tenant: str, digest: Digest) -> Blob:
     for blob in tx.select(_STORED, tenant=tenant, digest=digest):
         return blob
-    raise NotFound(f"no blob has the hash {digest}; upload it first")
+    raise NotFound(_absence(tx, tenant, digest))
+
+
+def find(tx: Transaction, tenant: str, digests: list[Digest]) -> list[Blob]:
+    """Those that are stored."""
+    return tx.select(_STORED_AMONG, tenant=tenant, digests=digests)
+
+
+def _absence(tx: Transaction, tenant: str, digest: Digest) -> str:
+    if tx.value(_IS_NEEDED, tenant=tenant, digest=digest) is None:
+        return f"no blob has the hash {digest}; upload it first"
+    return f"the blob {digest} was damaged; upload it again"
 
 
 def any_stored(tx: Transaction) -> bool:
@@ -144,13 +157,18 @@ def _insert(tx: Transaction, blob: Blob, metered: bool) -> None:
     tx.put(BLOBS, **asdict(blob), ready=False, offered_until=0.0, due=tx.now + HOLD_SECONDS)
 
 
-def confirm(tx: Transaction, location: str) -> bool:
-    """The object is durable, and has its hash. False if the upload outlasted its reservation."""
+def confirm(tx: Transaction, location: str, replaces: str | None = None) -> bool:
+    """The object is durable, and has its hash. False if the upload outlasted its reservation.
+
+    If the blob is stored already, that copy stays, unless it is at the location `replaces`.
+    """
     found = tx.select(_AT, location=location)
     if not found:
         tx.effects.garbage.append(location)
         return False
     [blob] = found
+    if replaces:
+        discard(tx, replaces)
     stored = tx.select(_STORED, tenant=blob.tenant, digest=blob.digest)
     if not stored:
         tx.run(_CONFIRM, location=location, due=tx.now + HOLD_SECONDS)
@@ -171,7 +189,7 @@ def require(tx: Transaction, tenant: str, sizes: Mapping[Digest, int]) -> None:
     stored = dict(tx.tuples(_SIZES, tenant=tenant, digests=list(sizes))) if sizes else {}
     for digest, size in sizes.items():
         if digest not in stored:
-            raise InvalidInput(f"no blob has the hash {digest}; upload it first")
+            raise InvalidInput(_absence(tx, tenant, digest))
         if stored[digest] != size:
             raise InvalidInput(f"the blob {digest} has {stored[digest]} bytes; expected {size}")
 

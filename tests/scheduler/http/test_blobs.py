@@ -78,11 +78,22 @@ def test_a_lost_or_cut_file_is_forgotten_so_that_uploading_mends_it(served, user
     assert user.send("GET", f"/v1/blobs/{user.upload(data)}").body == data
 
 
+def test_a_file_that_cannot_be_read_is_kept_until_an_upload_replaces_it(served, user, tenant):
+    digest = user.upload(data := tenant.encode())
+    [path] = files(served, digest)
+    path.unlink()
+    path.symlink_to(path)
+    assert missing(user, digest)
+    assert user.send("GET", f"/v1/blobs/{digest}").status == 503
+    assert user.send("GET", f"/v1/blobs/{user.upload(data)}").body == data
+
+
 def test_an_unmounted_folder_makes_no_blob_forgotten(idle):
     scheduler, user, folder = idle.start_scheduler(), User(idle.url), idle.home / "blobs"
     path = f"/v1/blobs/{user.upload(b'weights')}"
     mounted = folder.rename(idle.home / "elsewhere")
     assert user.send("GET", path).status == 503
+    assert user.send("POST", "/v1/blobs", {"digests": [path.rpartition("/")[2]]}).status == 503
     assert scheduler.restart(wait=False).wait() == 1
     assert "Set GRAPHMILL_BLOBS" in scheduler.output()
     mounted.replace(folder)

@@ -36,7 +36,10 @@ class Upstream(Protocol):
         """A blob's verified bytes, in a buffer that is the caller's own."""
 
     def write(self, tenant: str, data: memoryview) -> Digest:
-        """Stores a blob durably. One that is already stored is not sent."""
+        """Stores a blob durably. One that is already stored, and sound, is not sent."""
+
+    def find_damaged(self, tenant: str, digests: list[Digest]) -> list[Digest]:
+        """Has the stored blobs checked, and gives those that are damaged or lost."""
 
     def save(self, save: Save) -> bool:
         """Commits a checkpoint, and says whether it was accepted."""

@@ -158,7 +158,8 @@ class Executor:
         """Copies the unsaved writes to the host, and uploads them while the device goes on."""
         with self._holding_device(task.session), watch.holding_device():
             snapshot, report = self._snapshot(task, self._memory.use(task))
-        save = snapshot.commit(self._upstream) if snapshot else None
+        holding = partial(self._holding_device, task.session)
+        save = snapshot.commit(self._upstream, holding) if snapshot else None
         try:
             self._upstream.report(task.id, report)
         finally:

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from graphmill_models import tensors
+from graphmill_models import limits, tensors
 from graphmill_models.api import blobs, protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.protocol import Compiled, ReadState, Report, Revision, Save, State, Task
 from graphmill_models.errors import Error, NotFound
-from graphmill_models.http.exchanges import CorruptBlob
 from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
 from graphmill_models.tensors import Digest
@@ -68,7 +67,7 @@ class SchedulerLink:
             return cached
         try:
             data = self._transport.download(digest, tenant)
-        except (NotFound, CorruptBlob) as error:
+        except NotFound as error:
             raise DamagedBlob(digest) from error
         if not self._is_input(digest):
             self._cache.put(tenant, digest, data)
@@ -80,6 +79,17 @@ class SchedulerLink:
             self._transport.upload(data, digest, tenant)
         return digest
 
+    def find_damaged(self, tenant: str, digests: list[Digest]) -> list[Digest]:
+        damaged: list[Digest] = []
+        # The first release's scheduler lacks the route.
+        with suppress(NotFound):
+            while digests:
+                offer = blobs.Offer(digests[: limits.JOBS_PER_REQUEST], tenant)
+                missing = self._transport.call(protocol.CHECK_BLOBS, offer, worker=self._worker)
+                damaged += set(missing.digests) - set(missing.unchecked)
+                digests = missing.unchecked + digests[limits.JOBS_PER_REQUEST :]
+        return damaged
+
     def find_build(self, tenant: str, key: str) -> Path | None:
         try:
             digest = self._transport.call(protocol.GET_BUILD, Compiled(tenant), key=key).blob
@@ -88,8 +98,8 @@ class SchedulerLink:
             self.read(tenant, digest)
         except (NotFound, DamagedBlob):
             return None
-        path = self._cache.path(tenant, digest)
-        return path if path.exists() else None
+        # It is the file that will be run, and a failing disk may have kept a damaged one.
+        return self._cache.path(tenant, digest) if self._cache.get(tenant, digest) else None
 
     def share_build(self, tenant: str, key: str, path: Path) -> None:
         digest = self.write(tenant, memoryview(path.read_bytes()))

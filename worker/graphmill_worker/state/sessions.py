@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from graphmill_models.api.protocol import ContextKey, Format, State, Task
-from graphmill_models.tensors import Tensors
+from graphmill_models.tensors import Digest, Tensors
 from graphmill_worker.builds.build import Build
 from graphmill_worker.data.tensors import read_tensor
 from graphmill_worker.data.upstream import Upstream
@@ -59,6 +59,14 @@ class Trainers:
             if name in self.unsaved and self.unsaved[name] <= saved_write_id:
                 self.stored[name] = stored
                 del self.unsaved[name]
+
+    def loaded_from(self, blob: Digest) -> list[torch.Tensor]:
+        return [
+            tensor
+            for name, trainer in self.live.items()
+            for part, tensor in trainer.state().items()
+            if (stored := self.stored.get(name, {}).get(part)) and stored.blob == blob
+        ]
 
     def prune(self, used: set[str]) -> None:
         self._hold({n: t for n, t in self.live.items() if n in used or n in self.unsaved})
@@ -132,6 +140,10 @@ class Session:
         self.variables.saved(variables, saved_write_id)
         self.trainers.saved(trainers, saved_write_id)
         self._prune()
+
+    def loaded_from(self, blob: Digest) -> list[torch.Tensor]:
+        """The tensors here whose saved value is this blob. They may have been written since."""
+        return self.variables.loaded_from(blob) + self.trainers.loaded_from(blob)
 
     def drop_state(self) -> None:
         """Forgets every write. That is always safe, since the log can be replayed."""

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from graphmill_models.tensors import Tensor, Tensors, byte_size
+from graphmill_models.tensors import Digest, Tensor, Tensors, byte_size
 from graphmill_worker.builds.formats import VariableFormat, exact, formatted
 from graphmill_worker.data.tensors import read_tensor
 from graphmill_worker.data.upstream import Upstream
@@ -91,6 +91,11 @@ class DeviceVariables:
             if name in self.unsaved and self.unsaved[name] <= saved_write_id:
                 self.stored[name] = stored
                 del self.unsaved[name]
+
+    def loaded_from(self, blob: Digest) -> list[torch.Tensor]:
+        shared = (self._weights.find(k) for k in self._shared.values() if k.stored.blob == blob)
+        masters = [master for n, master in self.masters.items() if self.stored[n].blob == blob]
+        return masters + [tensor for tensor in shared if tensor is not None]
 
     def update(self, stored: Tensors) -> None:
         """Takes a new manifest. Masters stay, and so does every tensor whose hash is the same."""

@@ -12,7 +12,6 @@ from graphmill_models.tensors import Digest
 from graphmill_scheduler.http.bodies import messages
 from graphmill_scheduler.http.exchanges import Exchange, HttpError, too_large
 from graphmill_scheduler.http.handlers import Endpoints
-from graphmill_scheduler.tenants import blobs
 
 endpoints = Endpoints("blobs")
 
@@ -55,7 +54,7 @@ _DOWNLOAD = {
 @endpoints.serve(api.OFFER, also=["worker"])
 async def offer_blobs(call: Exchange, request: api.Offer) -> api.Missing:
     tenant = call.caller.acting_in(request.tenant).tenant
-    return api.Missing(await call.write(blobs.offer, tenant, request.digests))
+    return await call.services.blobs.offer(tenant, request.digests)
 
 
 @endpoints.raw("PUT", api.PATH, ["client", "worker"], _UPLOAD)

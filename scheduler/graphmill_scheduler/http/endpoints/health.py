@@ -5,18 +5,24 @@ from importlib.metadata import version
 
 from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
-from graphmill_models.api.health import HEALTH, Check, Health
+from graphmill_models.api.health import AUDIT, HEALTH, Audit, Check, Health, ReadAudit
 from graphmill_models.errors import Unavailable
 from graphmill_scheduler import checkup
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.queries.workers import registrations
+from graphmill_scheduler.storage.audits import audit
 
 endpoints = Endpoints("fleet")
 
 _RELEASE = version("graphmill")
 _COMMIT_SECONDS = 6.0
 """Longer than a frozen scheduler can hold the others up."""
+
+
+@endpoints.serve(AUDIT)
+async def audit_blobs(call: Exchange, request: ReadAudit) -> Audit:
+    return await audit(call.read, call.services.blobs.checker, request.after or "")
 
 
 @endpoints.serve(HEALTH)

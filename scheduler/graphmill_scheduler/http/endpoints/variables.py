@@ -29,6 +29,9 @@ async def read_checkpoint(call: Exchange, _: Empty) -> api.Values:
 
 @endpoints.serve(api.COMMAND)
 async def submit_command(call: Exchange, request: api.SubmitCommand) -> Accepted:
+    # This forgets the damaged ones, and the command then refuses to rely on them.
+    if copied := await call.read(commands.copied_blobs, call.tenant, call.session, request.command):
+        await call.services.blobs.check(call.tenant, copied)
     return await accepted(
         call, await call.write(commands.submit, call.tenant, call.session, request)
     )

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
-from graphmill_models.errors import InvalidInput, NotFound
+from graphmill_models.api.blobs import Missing, Offer
+from graphmill_models.errors import InvalidInput, NotFound, Unavailable
 from graphmill_scheduler.fleet import reports, tasks, workers
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
@@ -61,17 +62,22 @@ async def get_state(call: Exchange, request: protocol.ReadState) -> protocol.Sta
 async def report(call: Exchange, request: protocol.Report) -> protocol.Verdict:
     worker, task = call.worker, call.number("task")
     if request.damaged:
-        # First, so that whoever learns of the failure is asked for the blob on their next offer.
-        with suppress(NotFound):
+        # They may have been damaged only on their way, so the stored copies decide.
+        with suppress(NotFound, Unavailable):
             tenant = (await call.read(tasks.fetch, worker, task)).tenant
-            for digest in request.damaged:
-                await call.services.blobs.verify(tenant, digest)
+            await call.services.blobs.check(tenant, request.damaged)
     return protocol.Verdict(await call.write(reports.accept, worker, task, request))
 
 
 @endpoints.serve(protocol.SAVE)
 async def save(call: Exchange, request: protocol.Save) -> protocol.Verdict:
     return protocol.Verdict(await call.write(checkpoints.save, call.worker, request))
+
+
+@endpoints.serve(protocol.CHECK_BLOBS)
+async def check_blobs(call: Exchange, request: Offer) -> Missing:
+    tenant = call.caller.acting_in(request.tenant).tenant
+    return await call.services.blobs.check(tenant, request.digests)
 
 
 @endpoints.serve(protocol.GET_REVISION)
