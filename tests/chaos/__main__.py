@@ -58,6 +58,7 @@ def _summarise(run, seconds):
     print(f"{len(feed)} jobs in {seconds:.0f} s: {_tally(ending.status for ending in feed)}")
     print(f"{steps} training steps took effect")
     print(f"{sum(ending.attempts > 1 for ending in feed)} jobs were leased more than once")
+    print(f"{sum(this.rotted for this in run.ledger.rounds)} stored blobs were damaged")
     print(f"{len(strikes)} faults: {_tally(strike.kind for strike in strikes)}")
     print(f"{sum(strike.unended > 0 for strike in strikes)} faults struck with jobs open")
 

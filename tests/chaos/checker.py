@@ -17,12 +17,14 @@ class Verdict:
     doubled: list[str] = field(default_factory=list)
     wrong: list[str] = field(default_factory=list)
     unequal_weights: list[str] = field(default_factory=list)
+    unmended: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
 
 def check(ledger):
     verdict = Verdict(errors=list(ledger.errors))
     _check_feed(ledger, verdict)
+    _check_rounds(ledger.rounds, verdict)
     for session, account in ledger.accounts.items():
         statuses = {e.id: e.status for e in ledger.feed if e.session == session}
         _check_endings(session, account.records, statuses, verdict)
@@ -44,6 +46,16 @@ def _check_feed(ledger, verdict):
         for ending in ledger.feed
         if final.get(ending.id, ending.status) != ending.status
     ]
+
+
+def _check_rounds(rounds, verdict):
+    for index, this in enumerate(rounds):
+        for name in ("output", "variable"):
+            value = this.values.get(name, "it was never read")
+            if isinstance(value, str):
+                verdict.unmended.append(f"the {name} of round {index}: {value}")
+            elif not np.array_equal(value, models.accumulation()[name]):
+                verdict.wrong.append(f"the {name} of round {index} is not PyTorch's answer")
 
 
 def _check_endings(session, records, statuses, verdict):

@@ -4,10 +4,12 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from tests.chaos import rot
 from tests.chaos.rigs import LEASE_SECONDS
 from tests.services import alive, family, wait_until
 
@@ -102,6 +104,12 @@ def cut_off(box, seconds):
     box.wait_ready()
 
 
+def rot_cache(box, _):
+    cache = Path(box.supervisor.options["env"]["GRAPHMILL_CACHE"])
+    for path in cache.glob("blobs/*.*"):
+        rot.flip_a_bit(path)
+
+
 # A worker's start is the dearest thing in a run, so the faults that force one are the fewer.
 KINDS = {
     "kill a worker": Kind("box", signal_worker(signal.SIGKILL), 4),
@@ -119,6 +127,8 @@ KINDS = {
     "kill Redis": Kind("redis", kill, 4),
     "freeze Redis": Kind("redis", freeze, 4),
     "wipe Redis": Kind("redis", wipe, 6),
+    "rot a cache": Kind("box", rot_cache, 2),
+    "rot stored blobs": Kind("store", rot.Store.rot, 2),
 }
 
 

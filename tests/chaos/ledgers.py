@@ -30,6 +30,15 @@ class Account:
     steps: int | None = None
 
 
+@dataclass
+class Round:
+    """One step of `models.Accumulator`, read back from the store."""
+
+    rotted: int
+    """How many of the blobs that it would make again were damaged just before."""
+    values: dict[str, np.ndarray | str]
+
+
 class Ending(NamedTuple):
     """An entry of the `finished` feed."""
 
@@ -46,5 +55,6 @@ class Ledger:
     """As it was followed during the faults."""
     final_feed: list[Ending] = field(default_factory=list)
     """As it was read again from its start, afterwards."""
+    rounds: list[Round] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     """What a client raised, or why the run was given up."""

@@ -35,6 +35,17 @@ class Learner(nn.Module):
         return nn.functional.cross_entropy(self.net(x), y)
 
 
+class Accumulator(nn.Module):
+    """Its weight, its input, its output and its new value are four blobs."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.rand(20_000))
+
+    def forward(self, x):
+        return -self.total.add_(x)
+
+
 def fresh(kind):
     torch.manual_seed(0)
     return kind()
@@ -68,6 +79,20 @@ def scorer_program():
 def learner_program(training):
     example = tensors(examples(np.random.default_rng(0)))
     return torch.export.export(fresh(Learner).train(training), example)
+
+
+@cache
+def accumulator_program():
+    return torch.export.export(fresh(Accumulator), (torch.zeros(20_000),))
+
+
+@cache
+def accumulation():
+    """The values of one step of it."""
+    model = fresh(Accumulator)
+    weight, x = model.total.clone(), torch.rand(20_000)
+    values = {"weight": weight, "input": x, "output": model(x), "variable": model.total}
+    return {name: value.numpy() for name, value in values.items()}
 
 
 def add_learner(session):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import graphmill
+from tests.chaos import rot
 from tests.chaos.clients import MIX, Pace
 from tests.chaos.faults import KINDS
 from tests.chaos.ledgers import Ending, Ledger
@@ -42,8 +43,9 @@ class Run:
             client = stack.enter_context(graphmill.connect(rig.url))
             follower = self._spawn(_follow, client, self.ledger.feed)
             users = [self._spawn(user.run, self._pace) for user in self._users(client)]
+            store = rot.Store(rig.fleet.home / "blobs", client, self.ledger.rounds)
             try:
-                self._strike_all(rig)
+                self._strike_all(rig, store)
                 self._pace.allow(1)
                 for user in users:
                     self._wait_while_jobs_end(lambda user=user: not user.is_alive())
@@ -62,10 +64,10 @@ class Run:
             self.ledger.accounts[name] = user.account
             yield user
 
-    def _strike_all(self, rig):
+    def _strike_all(self, rig, store):
         """No part suffers two faults at once."""
         parts = {"box": rig.boxes, "scheduler": rig.schedulers}
-        parts |= {"postgres": [rig.postgres], "redis": [rig.fleet.redis]}
+        parts |= {"postgres": [rig.postgres], "redis": [rig.fleet.redis], "store": [store]}
         feed, began, suffering = self.ledger.feed, time.monotonic(), {}
         share = self._jobs / max(len(self._faults), 1)
         with ThreadPoolExecutor(sum(map(len, parts.values()))) as strikers:
@@ -126,5 +128,5 @@ def _follow(client, feed):
         info = job.snapshot
         if info.session == _LAST_SESSION:
             return
-        if info.kind == "run":
+        if info.kind == "run" and not info.session.startswith(rot.SESSIONS):
             feed.append(Ending(info.id, info.session, str(info.status), info.attempts))

@@ -38,6 +38,7 @@ def test_no_job_is_lost_doubled_or_wrong_after_a_fault_of_every_kind(run):
     assert len(run.ledger.feed) == JOBS
     assert {strike.kind for strike in run.strikes} == set(faults.KINDS)
     assert {ending.status for ending in run.ledger.feed} == {"succeeded", "failed", "cancelled"}
+    assert sum(this.rotted for this in run.ledger.rounds) >= 4
 
 
 def test_checker_finds_a_job_that_never_ended(ledger):
@@ -62,6 +63,19 @@ def test_checker_finds_a_step_that_took_effect_although_it_was_cancelled(ledger)
 def test_checker_finds_a_weight_that_is_one_bit_off(ledger):
     ledger.accounts["train-b"].weights["net.0.bias"].view(np.uint32)[0] ^= 1
     assert check(ledger) == Verdict(unequal_weights=["train-b: net.0.bias"])
+
+
+def test_checker_finds_rot_that_reached_a_client(ledger):
+    ledger.rounds[1].values["variable"].view(np.uint32)[0] ^= 1
+    assert check(ledger) == Verdict(wrong=["the variable of round 1 is not PyTorch's answer"])
+
+
+def test_checker_fails_a_scheduler_that_trusts_stored_blobs(tmp_path):
+    run = Run(1, 100, [faults.Fault("rot stored blobs", 0, 0, 0)])
+    trusting = [sys.executable, "-P", str(Path(__file__).with_name("trusting.py"))]
+    verdict = check(run.perform(tmp_path, 1, trusting).ledger)
+    assert verdict.errors == []
+    assert verdict.unmended
 
 
 def test_checker_fails_a_scheduler_without_fencing(tmp_path, monkeypatch):
