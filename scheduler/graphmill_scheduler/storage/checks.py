@@ -68,9 +68,12 @@ class Checker:
         """Its bytes. If they are damaged, `InvalidInput` comes in place of the last piece."""
         size, chunks = await self._objects.open(blob.location)
         if size != blob.size:
-            raise InvalidInput(f"expected {blob.size} bytes; got {size}")
-        async for piece in verified(chunks, blob.digest):
-            yield piece
+            raise InvalidInput(f"{blob.location} has {size} bytes of its {blob.size}")
+        try:
+            async for piece in verified(chunks, blob.digest):
+                yield piece
+        except InvalidInput:
+            raise InvalidInput(f"the bytes of {blob.location} have changed") from None
 
     def _start(self, blob: Blob) -> asyncio.Task[Damage | None]:
         if (check := self._running.get(blob.location)) is None:
