@@ -33,6 +33,8 @@ def changed_output(
     If the rows were padded, `unpadded` has the shapes to trim them to.
     """
     for name, output in together.items():
+        if alone[name].ndim != output.ndim:
+            return name
         rows, *rest = unpadded[name] if unpadded else (len(alone[name]),)
         got = output[(slice(start, start + rows), *map(slice, rest))]
         if not close(got, alone[name], tolerance, _scale(output)):

@@ -238,3 +238,28 @@ def test_named_run_refuses_another_input_until_it_is_deleted(linear):
     assert command("result", "weekly", "--wait", "--delete").out.count("\n") == 10
     assert command("run", linear[0], "in.npy", "--name", "weekly").out.count("\n") == 2
     assert command("cancel", "weekly", "--delete").status == 0
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "most"),
+    [
+        (lambda _, x: x.sum(1, keepdim=True).squeeze(), 9, 8),
+        (lambda _, x: x.sum(1, keepdim=True).squeeze(), 1, 8),
+        (lambda _, x: x[:, :1].squeeze(0), 3, 8),
+        (lambda _, x: x[:, None].squeeze().softmax(1), 9, 8),
+        (lambda _, x: (x[:, :1] * x.mean()).squeeze(), 5, 4),
+    ],
+    ids=["score", "one row", "axis 0", "fails alone", "mixes, with a last row over"],
+)
+def test_a_model_that_squeezes_gives_each_row_its_answer(function, rows, most):
+    x, dynamic = torch.from_numpy(X[:rows]), [{0: torch.export.Dim("rows", max=most)}]
+    save_export("model.pt2", Function(function), torch.ones(2, 3), dynamic=dynamic)
+    np.save("in.npy", x)
+    outcome = command("run", "model.pt2", "in.npy", "-o", "out.npz")
+    assert outcome.status == 0, outcome.err
+    if "depends on the other rows" in outcome.err:
+        expected = torch.hstack([function(None, part) for part in x.split(most)])
+    else:
+        expected = function(None, x.repeat(2, 1))[:rows]
+    assert (most == 4) == ("depends on the other rows" in outcome.err)
+    torch.testing.assert_close(torch.from_numpy(np.load("out.npz")["output"]), expected)

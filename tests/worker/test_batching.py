@@ -219,12 +219,12 @@ def test_max_batch_of_one_does_not_split_a_graph_that_mixes_rows(session):
     assert_close(session.add(function(MIXERS["mean"]), max_batch=1).run(x), x - x.mean(0))
 
 
-def test_a_graph_that_fails_on_one_row_still_runs_a_large_job_whole(session):
+def test_a_graph_that_fails_on_one_row_still_runs_a_large_job(session):
     def body(_, x):
         return x.squeeze().sum(1)
 
     report = session.add(function(body), max_batch=2).submit(*(items := rows(5, width=6)))
-    assert "fails alone" in report.notice
+    assert report.notice is None
     assert_as_alone(session, report, lambda x: body(None, x), items)
 
 

@@ -56,6 +56,8 @@ class Feed:
     join: Callable[[list[Inputs]], Inputs]
     """A job's inputs, from what its rows gave."""
     rows_per_job: int = 1
+    least_rows: int = 1
+    """A job with fewer is filled with copies of its last row, whose results are dropped."""
     cut: Cut = "rows"
     separable: list[str] = field(default_factory=list)
     """The inputs along whose axis 0 `join` stacks rows. Empty if rows affect each other."""
@@ -71,8 +73,11 @@ class Feed:
         for (error, _), alike in groupby(parts, lambda part: (part.error, part.shapes)):
             while job := list(islice(alike, 1 if error else self.rows_per_job)):
                 note = pack(Note([part.kept for part in job], any(p.truncated for p in job)))
-                inputs = None if error else self.join([part.inputs for part in job])
+                inputs = None if error else self.filled([part.inputs for part in job])
                 yield Item(inputs, note, error)
+
+    def filled(self, rows: list[Inputs]) -> Inputs:
+        return self.join(rows + rows[-1:] * (self.least_rows - len(rows)))
 
     def sample(self, count: int) -> list[Inputs]:
         """What a few good rows of one shape give."""

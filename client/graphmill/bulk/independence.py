@@ -6,8 +6,9 @@ from dataclasses import replace
 from graphmill import Client, Graph
 from graphmill.bulk.feeds import Feed, Inputs
 from graphmill.bulk.models import Model
-from graphmill.bulk.tensors import row_size
+from graphmill.bulk.tensors import row_size, with_row_axis
 from graphmill_models.errors import InvalidInput, JobFailed
+from graphmill_models.graph.signatures import Signature
 from graphmill_models.independence import changed_output, tolerance_for
 
 TRIAL_ROWS = 4
@@ -27,8 +28,9 @@ def checked(client: Client, model: Model, feed: Feed) -> Feed:
         return feed
     most = size if isinstance(size, int) else model.signature.largest_batch or count
     try:
-        if _independent(client, model, feed, min(TRIAL_ROWS, most)):
-            return feed
+        for attempt in _fillings(feed, model.signature, size):
+            if _independent(client, model, attempt, min(TRIAL_ROWS, most)):
+                return attempt
     except TimeoutError:
         notice = "No worker was free to check that the model treats each row alone"
         return replace(feed, notices=[*feed.notices, notice])
@@ -43,6 +45,14 @@ def checked(client: Client, model: Model, feed: Feed) -> Feed:
     return replace(feed, rows_per_job=rows, options={}, notices=notices)
 
 
+def _fillings(feed: Feed, signature: Signature, size: int | str | None) -> list[Feed]:
+    """A model that fails on a single row, as after a bare `squeeze()`, may take that row twice."""
+    if not isinstance(size, str):
+        return [feed]
+    least = max(2, signature.sizes[size].min)
+    return [feed, replace(feed, least_rows=least)]
+
+
 def _independent(client: Client, model: Model, feed: Feed, rows: int) -> bool:
     if not any(worker.state == "active" for worker in client.workers()):
         raise TimeoutError
@@ -54,15 +64,15 @@ def _independent(client: Client, model: Model, feed: Feed, rows: int) -> bool:
     try:
         graph = session.add_graph("model", model.source, priority=1)
         dtypes = [variable.dtype for variable in session.variables().values()]
-        alone = [_run(graph, feed.join([part])) for part in parts]
-        together = _run(graph, feed.join(parts))
+        alone = [_run(graph, feed.filled([part])) for part in parts]
+        together = _run(graph, feed.filled(parts))
         if together is None:
             # A bad row, which the run will report. The others can still tell.
             parts = [part for part, outputs in zip(parts, alone, strict=True) if outputs]
             alone = list(filter(None, alone))
             if len(parts) < 2:
                 return True
-            together = _run(graph, feed.join(parts))
+            together = _run(graph, feed.filled(parts))
     finally:
         session.delete()
     if together is None:
@@ -71,7 +81,7 @@ def _independent(client: Client, model: Model, feed: Feed, rows: int) -> bool:
     tolerance = max(tolerance_for(dtypes), _LEAST_TOLERANCE)
     return all(
         outputs is not None
-        and changed_output(together, row, _first_row(outputs), tolerance) is None
+        and changed_output(together, row, _first_row(outputs, graph, feed), tolerance) is None
         for row, outputs in enumerate(alone)
     )
 
@@ -83,6 +93,8 @@ def _run(graph: Graph, inputs: Inputs) -> Inputs | None:
         return None
 
 
-def _first_row(outputs: Inputs) -> Inputs:
-    """The others are copies that filled up a batch of a fixed size."""
+def _first_row(outputs: Inputs, graph: Graph, feed: Feed) -> Inputs:
+    """The others are copies that filled up the job."""
+    if feed.least_rows == 1:
+        outputs = with_row_axis(outputs, graph.signature)
     return {name: output[:1] for name, output in outputs.items()}

@@ -8,6 +8,7 @@ from graphmill.bulk.feeds import Note
 from graphmill.bulk.progress import Reporter
 from graphmill.bulk.runs import GRAPH, Run
 from graphmill.bulk.salvage import Answer, row_of, salvage
+from graphmill.bulk.tensors import with_row_axis
 from graphmill.files.tables import Values, unpack
 from graphmill.files.writers import Destination
 from graphmill.hf import open_codec
@@ -41,6 +42,7 @@ class OutputWriter:
         self.run, self.destination, self.reporter = run, destination, reporter
         self.summary, self.salvaging = Summary(), False
         graph, progress = run.session.graph(GRAPH), run.group.progress()
+        self.signature = graph.signature
         self.codec = open_codec(graph.codec) if graph.codec else None
         # As an array, a column of text is as wide as its longest cell in every row.
         dropped = run.record.used if destination.holds_arrays else []
@@ -93,7 +95,9 @@ class OutputWriter:
         if entry.result is not None:
             if self.codec or record.cut == "each":
                 return [entry.result]
-            return [row_of(entry.result, index) for index in range(rows)]
+            alone = rows == record.least_rows == 1
+            result = with_row_axis(entry.result, self.signature) if alone else entry.result
+            return [row_of(result, index) for index in range(rows)]
         if rows == 1 or not record.separable or not isinstance(entry.error, JobFailed):
             return [str(entry.reason)] * rows
         if not self.salvaging:

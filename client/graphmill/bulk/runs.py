@@ -42,6 +42,7 @@ class RunRecord(msgspec.Struct, frozen=True):
     """The inputs that hold a job's rows, if the rows of a failed job may be run apart."""
     linked: str = ""
     """A digest of the image files that the rows lead to."""
+    least_rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,9 @@ def start(client: Client, plan: RunPlan, name: str, lasting: bool, reporter: Rep
     if earlier:
         record, graph, progress = earlier.record, session.graph(GRAPH), earlier.group.progress()
         reporter.notify(f"Carrying on: {earlier.rows_done(progress):,} rows are already done")
-        feed, submitted = replace(plan.feed, rows_per_job=record.rows_per_job), progress.submitted
+        least = max(plan.feed.least_rows, record.least_rows)
+        feed = replace(plan.feed, rows_per_job=record.rows_per_job, least_rows=least)
+        submitted = progress.submitted
         if progress.sealed:
             return earlier
     else:
@@ -172,4 +175,5 @@ def _record(plan: RunPlan, feed: Feed, lasting: bool) -> RunRecord:
         lasting=lasting,
         separable=feed.separable,
         linked=feed.linked,
+        least_rows=feed.least_rows,
     )

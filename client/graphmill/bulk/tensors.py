@@ -1,8 +1,10 @@
 """Feeds a user's own export. Its signature decides whether, and how, a file is cut into rows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -48,6 +50,18 @@ def row_size(signature: Signature) -> int | str | None:
     if isinstance(size, str) and any(size in port.shape[1:] for port in ports):
         return None
     return size if any(port.shape[:1] == shared for port in signature.inputs) else None
+
+
+def with_row_axis(outputs: Inputs, signature: Signature) -> Inputs:
+    """The outputs of a job of one row, with axis 0 put back where the model squeezed it away."""
+
+    def restored(array: Array, port: Port) -> Array:
+        if array.ndim == len(port.shape) or isinstance(port.shape[0], int):
+            return array
+        # A leading 1 is still the row, unless it is the next axis, which is always 1.
+        return array if array.shape[:1] == (1,) and port.shape[1] != 1 else array[None]
+
+    return {port.name: restored(outputs[port.name], port) for port in signature.outputs}
 
 
 def _table_feed(
@@ -132,8 +146,8 @@ def _split_inputs(
     same = [port.name for port in ports if port.shape[0] == size]
     # An export may give each input's batch axis a name of its own.
     dynamic = [port.name for port in ports if isinstance(port.shape[0], str)]
-    count = size if isinstance(size, int) else 1
-    for split in (same, dynamic):
+    counts = [size] if isinstance(size, int) else [1, 2]
+    for split, count in product((same, dynamic), counts):
         few = shapes | {port: (count, *shapes[port][1:]) for port in split}
         if signature.accepts(_specs(signature, few)):
             return split
@@ -171,10 +185,9 @@ def _by_rows(
 ) -> Feed:
     """A job a row where the scheduler can join them, so that a bad row fails alone."""
     stacked = [port.name for port in signature.inputs if port.name not in constants]
-    feed = replace(feed, cut="rows", separable=stacked)
+    feed = replace(feed, join=partial(_stacked, constants), cut="rows", separable=stacked)
     if isinstance(size, int):
-        return replace(feed, join=_stacker(constants, size), rows_per_job=size)
-    feed = replace(feed, join=_stacker(constants, 0))
+        return replace(feed, rows_per_job=size, least_rows=size)
     rows = batch_size or _usual_batch(signature)
     rows = min(rows, signature.largest_batch or rows)
     try:
@@ -184,14 +197,8 @@ def _by_rows(
     return feed if constants else replace(feed, options={"max_batch": rows})
 
 
-def _stacker(constants: Inputs, least: int) -> Callable[[list[Inputs]], Inputs]:
-    """Repeats the last row to fill a job of a fixed size. The extra results are dropped."""
-
-    def stack(parts: list[Inputs]) -> Inputs:
-        rows = parts + parts[-1:] * (least - len(parts))
-        return {name: np.stack([row[name] for row in rows]) for name in rows[0]} | constants
-
-    return stack
+def _stacked(constants: Inputs, rows: list[Inputs]) -> Inputs:
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]} | constants
 
 
 def _usual_batch(signature: Signature) -> int:

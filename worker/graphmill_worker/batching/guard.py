@@ -18,7 +18,7 @@ from graphmill_worker.data.tensors import Job, as_array, as_torch, on_device
 from graphmill_worker.devices.interface import Device
 
 Rerun = Callable[[list[torch.Tensor]], list[torch.Tensor]]
-"""Runs the graph eagerly, from inputs on the device to outputs on the host."""
+"""Runs the graph eagerly, from inputs on the device to outputs of the declared shapes."""
 
 _RECHECK_FACTOR = 8
 _PADDING_FACTOR = 2
@@ -109,15 +109,20 @@ class Guard:
         job, within = batch.locate(row)
         piece, first = self._piece(job, within)
         start = row - within + first
+        unpadded = self._planner.input_shapes(piece)
         try:
             alone = rerun(on_device(piece, self._signature.inputs, self._device.copy_in))
         except (RuntimeError, IndexError, ValueError) as error:
             self._device.check(error)
             if self._device.is_out_of_memory(error):
                 raise
-            self._planner.stop(batch, f"a row that runs in a batch fails alone: {error!s:.200}")
+            if self._planner.outputs.squeezed(unpadded):
+                self._planner.outputs.keep_apart(unpadded)
+            else:
+                reason = f"a row that runs in a batch fails alone: {error!s:.200}"
+                self._planner.stop(batch, reason)
             return False
-        shapes = self._planner.output_shapes(piece) if batch.padded else None
+        shapes = self._planner.outputs.declared(unpadded) if batch.padded else None
         if (name := self._differing(outputs, start, alone, shapes)) is None:
             return True
         padded = [tensor[start : start + row_count(piece)].clone() for tensor in joined]

@@ -1,10 +1,8 @@
-"""Which of a graph's jobs may share a batch, how a large one is split, and the unpadded shapes."""
+"""Which of a graph's jobs may share a batch, and how a large one is split."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
-
-import torch
 
 from graphmill_models import padding
 from graphmill_models.errors import InvalidGraph
@@ -14,10 +12,9 @@ from graphmill_models.graph.signatures import UNKNOWN_SIZE
 from graphmill_models.options import GraphOptions
 from graphmill_models.tensors import Shape, TensorSpec
 from graphmill_worker.batching.batches import Batch, row_count, rows_of
+from graphmill_worker.batching.shapes import OutputShapes, Shapes
 from graphmill_worker.data.tensors import Job
-from graphmill_worker.graphs.modules import build_module, release_module
 
-_REMEMBERED_SHAPES = 4096
 _SIZES_TRIED = 64
 
 
@@ -31,14 +28,13 @@ class _Batchability(NamedTuple):
 
 class BatchPlanner:
     def __init__(self, graph: Graph, options: GraphOptions, *, writes: bool) -> None:
-        self._graph, self._signature = graph, graph.signature
+        self._signature = graph.signature
         self._ports = graph.signature.inputs
         self.limit = min(options.max_batch or 0, self._signature.largest_batch or 2**62)
         """The most rows in a batch, or 0 if jobs run as they are."""
         self.pad = dict(options.pad or {})
         self.notice: str | None = None
-        self._output_shapes: dict[tuple[Shape, ...], list[Shape]] = {}
-        self._meta_module: torch.fx.GraphModule | None = None
+        self.outputs = OutputShapes(graph)
         if writes or graphs.is_random(graph):
             self.limit = 0
         elif self.limit:
@@ -83,7 +79,7 @@ class BatchPlanner:
         if self.notice and len({_tails(job) for job in jobs}) > 1:
             return None
         batch = Batch(jobs, self._ports, self.pad)
-        return batch if self._signature.accepts(batch.specs) else None
+        return batch if self._allows(batch.specs) else None
 
     def divisible_rows(self, job: Job) -> int:
         """The job's rows if they may run in parts, or else 0."""
@@ -107,33 +103,8 @@ class BatchPlanner:
         rows = row_count(job)
         return next((n for n in range(1, min(rows, _SIZES_TRIED)) if self._takes(job, n)), rows)
 
-    def output_shapes(self, job: Job) -> list[Shape]:
-        """What the job's outputs would be if it ran alone, to which padded ones are trimmed."""
-        shapes = tuple(tuple(job.inputs[port.name].shape) for port in self._ports)
-        if shapes not in self._output_shapes:
-            if len(self._output_shapes) >= _REMEMBERED_SHAPES:
-                self._output_shapes.clear()
-            self._output_shapes[shapes] = self._infer(shapes)
-        return self._output_shapes[shapes]
-
-    def _infer(self, shapes: tuple[Shape, ...]) -> list[Shape]:
-        known: dict[int | str, int] = {}
-        for port, shape in zip(self._ports, shapes, strict=True):
-            known.update(zip(port.shape, shape, strict=True))
-        outputs = self._signature.outputs
-        if all(isinstance(size, int) or size in known for port in outputs for size in port.shape):
-            return [tuple(known[n] if isinstance(n, str) else n for n in p.shape) for p in outputs]
-        # A derived size is only text in the signature, so the graph is run without values.
-        specs = [(variable.shape, variable.dtype) for variable in self._graph.variables]
-        specs += [(shape, port.dtype) for shape, port in zip(shapes, self._ports, strict=True)]
-        meta = torch.device("meta")
-        shapes_only = [
-            torch.empty(shape, dtype=getattr(torch, t), device=meta) for shape, t in specs
-        ]
-        if self._meta_module is None:
-            self._meta_module = build_module(self._graph, meta)
-            release_module(self._meta_module)
-        return [tuple(output.shape) for output in self._meta_module(*shapes_only)]
+    def input_shapes(self, job: Job) -> Shapes:
+        return tuple(tuple(job.inputs[port.name].shape) for port in self._ports)
 
     def _check_signature(self) -> None:
         try:
@@ -149,6 +120,8 @@ class BatchPlanner:
         rows = shapes[0][0]
         if not 0 < rows <= self.limit or any(shape[0] != rows for shape in shapes):
             return _Batchability(rows, 1, None)
+        if not self.outputs.can_share(shapes) or (self.pad and not self.outputs.can_pad(shapes)):
+            return _Batchability(rows, 1, None)
         lengths, fixed = [], []
         for port, shape in zip(self._ports, shapes, strict=True):
             if port.name in self.pad:
@@ -160,12 +133,16 @@ class BatchPlanner:
         return _Batchability(rows, max(lengths, default=1), None if 0 in lengths else tuple(fixed))
 
     def _takes(self, job: Job, rows: int) -> bool:
-        return self._signature.accepts(
+        return self._allows(
             {
                 port.name: TensorSpec((rows, *job.inputs[port.name].shape[1:]), port.dtype)
                 for port in self._ports
             }
         )
+
+    def _allows(self, specs: dict[str, TensorSpec]) -> bool:
+        shapes = tuple(spec.shape for spec in specs.values())
+        return self._signature.accepts(specs) and self.outputs.can_share(shapes)
 
 
 def _tails(job: Job) -> frozenset[tuple[str, Shape]]:

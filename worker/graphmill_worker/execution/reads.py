@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 
 from graphmill_models.api.protocol import Outcome, Report
 from graphmill_models.errors import JobFailed
 from graphmill_models.tensors import Tensors
 from graphmill_worker.batching.batches import Batch, part
+from graphmill_worker.batching.shapes import Shapes, reshaped, shapes_of
 from graphmill_worker.builds.build import Build
 from graphmill_worker.data.tensors import Job, inline, input_bytes, on_device
 from graphmill_worker.debug.inspections import Inspection
@@ -108,7 +110,7 @@ class ReadRunner:
         self._memory.admit(self._session, build.revision.id, batch.nbytes)
         with self._watch.running(works), self._session.using(works[0].stream), torch.no_grad():
             clock = self._runtime.events.stopwatch()
-            outputs, on_host = self._forward(batch.joined(self._device), clock)
+            outputs, on_host = self._forward_rows(batch.joined(self._device), clock)
             timings = clock.timings()
             _check_rows(build.named(on_host), batch.rows)
             if not build.guard.passes(batch, on_host, self._rerun):
@@ -116,6 +118,8 @@ class ReadRunner:
             shares = self._shares(batch, on_host)
             if any(work.chained for work in works):
                 self._keep(batch, outputs, shares)
+            if self._planner.outputs.squeezes:
+                shares = list(map(self._as_alone, batch.jobs, shares))
         self._runtime.counters["batches"] += 1
         outcomes = [
             Outcome(work.id, "succeeded", share, None, len(works), timings)
@@ -139,7 +143,7 @@ class ReadRunner:
                 if work.chained:
                     self._memory.keep(self._session, work.id, build.named(outputs))
             else:
-                on_host = self._forward_parts(parts, clock)
+                on_host = reshaped(self._forward_parts(parts, clock), self._squeezed(job))
             timings = clock.timings()
             share = {name: inline(host) for name, host in build.named(on_host).items()}
         self._runtime.counters["batches"] += len(parts)
@@ -166,18 +170,39 @@ class ReadRunner:
         clock.lap("copy_out")
         return outputs, on_host
 
+    def _forward_rows(
+        self, inputs: list[torch.Tensor], clock: Stopwatch
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Likewise, with any axis of size 1 that the graph squeezed away put back."""
+        declared = self._declared(inputs)
+        outputs, on_host = self._forward(inputs, clock)
+        return reshaped(outputs, declared), reshaped(on_host, declared)
+
     def _forward_parts(self, parts: list[Job], clock: Stopwatch) -> list[torch.Tensor]:
         ports = self._build.signature.inputs
         results = [
-            self._forward(on_device(p, ports, self._device.copy_in), clock)[1] for p in parts
+            self._forward_rows(on_device(p, ports, self._device.copy_in), clock)[1] for p in parts
         ]
         return [torch.cat(pieces) for pieces in zip(*results, strict=True)]
 
     def _rerun(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         build = self._build
         self._runtime.counters["guard_runs"] += 1
-        variables = self._session.arguments(build)
-        return self._device.copy_out(build.module(*variables, *inputs))
+        variables, declared = self._session.arguments(build), self._declared(inputs)
+        return reshaped(self._device.copy_out(build.module(*variables, *inputs)), declared)
+
+    def _declared(self, inputs: list[torch.Tensor]) -> Shapes | None:
+        outputs, shapes = self._planner.outputs, shapes_of(inputs)
+        return outputs.declared(shapes) if outputs.squeezed(shapes) else None
+
+    def _squeezed(self, job: Job) -> Shapes | None:
+        return self._planner.outputs.squeezed(self._planner.input_shapes(job))
+
+    def _as_alone(self, job: Job, share: Tensors) -> Tensors:
+        if (shapes := self._squeezed(job)) is None:
+            return share
+        pairs = zip(share.items(), shapes, strict=True)
+        return {name: replace(tensor, shape=shape) for (name, tensor), shape in pairs}
 
     def _shares(self, batch: Batch, on_host: list[torch.Tensor]) -> list[Tensors]:
         named = self._build.named(on_host)
@@ -185,7 +210,8 @@ class ReadRunner:
             return batch.divided(named)
         shares, start = [], 0
         for job, count in zip(batch.jobs, batch.counts, strict=True):
-            shapes = zip(named.items(), self._planner.output_shapes(job), strict=True)
+            declared = self._planner.outputs.declared(self._planner.input_shapes(job))
+            shapes = zip(named.items(), declared, strict=True)
             shares.append({name: inline(part(t, start, shape)) for (name, t), shape in shapes})
             start += count
         return shares
@@ -194,7 +220,8 @@ class ReadRunner:
         named, start = self._build.named(outputs), 0
         for job, count, share in zip(batch.jobs, batch.counts, shares, strict=True):
             if job.work.chained:
-                own = {name: part(t, start, share[name].shape) for name, t in named.items()}
+                rows = [part(t, start, share[name].shape) for name, t in named.items()]
+                own = self._build.named(reshaped(rows, self._squeezed(job)))
                 self._memory.keep(self._session, job.work.id, own)
             start += count
 
