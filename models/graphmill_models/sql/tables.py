@@ -50,6 +50,7 @@ TENANTS = Table(
     key("name", Text),
     *required(Double, "weight", "used", "device_seconds"),
     *required(Int, "max_waiting", "max_bytes", "waiting", "stored_bytes"),
+    *required(Double, "debt", default="0"),
     *required(Boolean, "confined", default="false"),
 )
 
@@ -72,13 +73,15 @@ SESSIONS = Table(
     *optional(Text, "name", "home", "broken", "drift"),
     *required(LargeBinary, "options"),
     *optional(LargeBinary, "dump", "demand"),
+    *optional(Text, "wants_pool"),
+    *optional(Int, "wants_memory"),
     *required(Double, "created_at"),
     *optional(Double, "unsaved_since"),
     *required(Int, "manifest", "formats", "queued", "running", "ops", "served"),
     *required(Int, "version", "last_write", "saved_write", "unsaved", "replay_failures"),
     *required(Boolean, "paused", "save_due", "unsettled"),
     Index("sessions_by_name", "tenant", "name", unique=True),
-    partial("sessions_ready", "id", where="demand IS NOT NULL"),
+    partial("sessions_wanting", "wants_pool", "wants_memory", where="demand IS NOT NULL"),
     partial("sessions_at_home", "home", where="home IS NOT NULL"),
     partial("sessions_unsaved", "unsaved_since", where="unsaved_since IS NOT NULL"),
     partial("sessions_unsettled", "id", where="unsettled"),
@@ -106,9 +109,12 @@ REVISIONS = Table(
     *optional(Boolean, "writes"),
     *optional(LargeBinary, "written"),
     *optional(Text, "failure", "notice"),
-    *optional(Double, "cost"),
+    *optional(Double, "cost", "died_at"),
+    *required(Int, "deaths", default="0"),
+    *required(Boolean, "parked", default="false"),
     Index("revisions_by_session", "session"),
     partial("revisions_retired", "id", where="retired AND NOT dropped"),
+    partial("revisions_parked", "id", where="parked"),
 )
 
 DEFINITIONS = Table(
@@ -175,6 +181,7 @@ JOBS = Table(
     *required(Boolean, "barrier", "internal"),
     *required(Double, "submitted_at", "keep_for"),
     *required(Int, "blocked", "attempts", "deaths", default="0"),
+    *required(Int, "piece", default="1"),
     *required(Boolean, "behind", "chained", "suspect", "cancelling", "expired", default="false"),
     *optional(Int, "revision", "group_id", "place", "task", "version", "cursor"),
     *optional(Text, "tags", "stream", "worker"),
@@ -272,7 +279,7 @@ WORKERS = Table(
     *required(Int, "memory", "misses"),
     *required(Double, "started_at", "seen_at", "virtual_time"),
     *required(LargeBinary, "registration", "contexts", "counters"),
-    *optional(LargeBinary, "evicting"),
+    *optional(LargeBinary, "evicting", "slices"),
     *optional(Text, "tenant"),
 )
 

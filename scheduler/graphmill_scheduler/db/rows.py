@@ -34,6 +34,8 @@ class Tenant(Row):
     device_seconds: float = 0.0
     used: float = 0.0
     """Device seconds over weight, running tasks included. The lowest is served first."""
+    debt: float = 0.0
+    """What the workers that it killed have cost. It joins `used` with the tenant's next lease."""
     confined: bool = False
     """Only the workers that are dedicated to it may serve it."""
 
@@ -69,6 +71,9 @@ class Session(Row):
 
     demand: bytes | None = None
     """What it asks of placement, while it has something to lease."""
+    wants_pool: str | None = None
+    wants_memory: int | None = None
+    """Copied out of `demand`, so that placement reads only those that a free worker could meet."""
     served: int = 0
     """Its latest task, so that sessions of equal priority take turns."""
     unsettled: bool = False
@@ -119,6 +124,11 @@ class Revision(Row):
     cost: float | None = None
     """Recent device seconds for a byte of input."""
     notice: str | None = None
+    deaths: int = 0
+    """The workers that died running it, since one of its jobs last succeeded."""
+    died_at: float | None = None
+    parked: bool = False
+    """It could not be leased, so a sweep watches for when it can."""
 
 
 class Variable(Row):
@@ -180,6 +190,7 @@ class Worker(Row):
     """Messages lost on the way to it since the last that arrived."""
     virtual_time: float = 0.0
     """The `used` of the tenant that it served last."""
+    slices: bytes | None = None
     tenant: str | None = None
     """The one that it is dedicated to. A shared worker has none."""
 

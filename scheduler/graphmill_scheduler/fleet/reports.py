@@ -13,9 +13,10 @@ from graphmill_scheduler.db.packing import pack, storable, unpack
 from graphmill_scheduler.db.rows import Ending, Graph, Job, Revision, Session, Task, Worker
 from graphmill_scheduler.db.statements import Statement, among, given, param, params
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.fleet import leases
+from graphmill_scheduler.fleet import deaths, leases
 from graphmill_scheduler.jobs import endings, results
 from graphmill_scheduler.jobs.queues import UNENDED
+from graphmill_scheduler.policy import slices
 from graphmill_scheduler.sessions import checkpoints, definitions, events, variables
 from graphmill_scheduler.tenants import blobs
 
@@ -41,6 +42,8 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     session, holder = tx.need(Session, task.session), tx.need(Worker, worker)
     running = leases.close(tx, task, report.seconds + report.loading)
     holder.misses = 0
+    if held := leases.slices_of(holder.slices):
+        holder.slices = pack(slices.after_task(held, session.id, report.loading, tx.now))
     if holder.state != "active":
         tx.effects.nudged.add(worker)
     if report.replay_error:
@@ -51,7 +54,7 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
 
     if running and not report.outcomes and not report.replay_error:
         # Its device was lost before any job began. Unblamed, they could go round for ever.
-        leases.blame(tx, task, running, "it lost its device before the job began")
+        deaths.blame(tx, task, running, "it lost its device before the job began")
         return True
 
     ended, suspects, unrun = _sort(tx, session, running, report)
@@ -61,8 +64,8 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     if task.barrier and task.kind == "run":
         _commit_writes(tx, session, task, ended)
     # Requeued first, so that every job that an ending reaches is in a settled state.
-    leases.requeue(tx, suspects, suspect=True)
-    leases.requeue(tx, unrun, suspect=False)
+    deaths.suspect(tx, suspects)
+    leases.requeue(tx, unrun)
     endings.end(tx, ended)
     return True
 
@@ -117,6 +120,7 @@ def _learn(
         graph.built = max(graph.built or 0, task.formats)
     if task.kind != "run":
         return
+    revision.deaths = 0
     cost = report.seconds / sum(max(ending.job.size, 1) for ending in succeeded)
     revision.cost = cost + _COST_MEMORY * ((revision.cost or cost) - cost)
     # A removed graph's last jobs are not the steps of another that has taken its name.

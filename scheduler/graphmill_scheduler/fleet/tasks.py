@@ -7,11 +7,11 @@ from graphmill_models.api.protocol import Format, State, Work
 from graphmill_models.errors import NotFound
 from graphmill_models.sql.tables import INPUTS, JOBS
 from graphmill_scheduler.db.packing import unpack
-from graphmill_scheduler.db.rows import Session, Task
+from graphmill_scheduler.db.rows import Session, Task, Worker
 from graphmill_scheduler.db.statements import Statement, among
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs.queues import UNENDED
-from graphmill_scheduler.sessions import checkpoints, manifests, variables
+from graphmill_scheduler.sessions import checkpoints, definitions, manifests, variables
 
 _WORKS = Statement(
     select(JOBS.c.id, JOBS.c.chained, INPUTS.c.body)
@@ -49,7 +49,14 @@ def message(tx: Transaction, task: Task) -> protocol.Task:
         revision=task.revision,
         writes=bool(task.barrier) and task.kind == "run",
         jobs=[works[number] for number in numbers if number in works],
+        inspect_only=_is_first_build_too_large(tx, task),
     )
+
+
+def _is_first_build_too_large(tx: Transaction, task: Task) -> bool:
+    if task.revision is None or task.kind != "build" or not task.barrier:
+        return False
+    return definitions.of(tx, task.revision).memory > tx.need(Worker, task.worker).memory
 
 
 def state(tx: Transaction, worker: str, number: int, log: bool) -> State:

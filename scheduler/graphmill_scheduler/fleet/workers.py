@@ -17,7 +17,7 @@ from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Session, Task, Worker
 from graphmill_scheduler.db.statements import Query, Statement, among, given
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.fleet import leases, residents
+from graphmill_scheduler.fleet import deaths, leases, pools, residents
 
 _ALL = Query(Worker, select(WORKERS))
 _LAST_HEARTBEATS = Statement(select(*WORKERS.c["id", "seen_at"]))
@@ -61,6 +61,7 @@ def register(tx: Transaction, worker: str, hello: Registration) -> None:
         virtual_time=virtual_time,
     )
     tx.insert(row)
+    pools.changed(tx, row)
 
 
 def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: float) -> Orders:
@@ -77,7 +78,7 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
     for task in tx.select(_TASKS, worker=worker):
         task.leased_at = min(task.leased_at, tx.now)  # The clock may have been put back.
         if task.id not in beat.tasks and task.leased_at < missed_before:
-            leases.revoke(tx, task, suspect=False)
+            leases.requeue(tx, leases.close(tx, task, 0.0))
             row.misses = 1
         else:
             held.append(task)
@@ -93,8 +94,9 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
 
 def farewell(tx: Transaction, worker: str, message: Farewell) -> None:
     if row := tx.get(Worker, worker):
-        death = message.reason if message.crashed else None
-        _remove(tx, row, suspect=message.crashed, death=death)
+        if message.crashed:
+            deaths.crashed(tx, tx.select(_TASKS, worker=worker), message.reason, message.task)
+        _remove(tx, row)
 
 
 def last_heartbeats(tx: Transaction) -> dict[str, float]:
@@ -104,7 +106,8 @@ def last_heartbeats(tx: Transaction) -> dict[str, float]:
 def expire(tx: Transaction, silent: list[str]) -> None:
     for worker in silent:
         if row := tx.get(Worker, worker):
-            _remove(tx, row, suspect=True, death=None)
+            deaths.vanished(tx, tx.select(_TASKS, worker=worker))
+            _remove(tx, row)
 
 
 def expel_incompatible(tx: Transaction) -> None:
@@ -114,18 +117,21 @@ def expel_incompatible(tx: Transaction) -> None:
     """
     for row in tx.select(_ALL):
         if unpack(Registration, row.registration).protocol != protocol.VERSION:
-            _remove(tx, row, suspect=False, death=None)
+            _remove(tx, row)
 
 
 def drain(tx: Transaction, worker: str) -> None:
     if (row := find(tx, worker)).state == "active":
         row.state = "draining"
+        pools.changed(tx, row)
         tx.changed_sessions.update(session.id for session in _at_home(tx, worker))
         tx.effects.nudged.add(worker)
 
 
 def resume(tx: Transaction, worker: str) -> None:
-    find(tx, worker).state = "active"
+    row = find(tx, worker)
+    row.state = "active"
+    pools.changed(tx, row)
 
 
 def evict(tx: Transaction, worker: str, request: Evict) -> None:
@@ -142,12 +148,13 @@ def _at_home(tx: Transaction, worker: str) -> list[Session]:
     return tx.select(_AT_HOME, home=worker)
 
 
-def _remove(tx: Transaction, row: Worker, *, suspect: bool, death: str | None) -> None:
+def _remove(tx: Transaction, row: Worker) -> None:
     for task in tx.select(_TASKS, worker=row.id):
-        leases.revoke(tx, task, suspect=suspect, death=death)
+        leases.requeue(tx, leases.close(tx, task, 0.0))
     for session in _at_home(tx, row.id):
         session.home = None
         tx.changed_sessions.add(session.id)
     residents.note(tx, row, [])
     tx.delete(row)
+    pools.changed(tx, row)
     tx.effects.departed.add(row.id)

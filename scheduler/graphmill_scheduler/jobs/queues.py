@@ -14,6 +14,8 @@ NEVER = 2**62
 UNENDED = JOBS.c.ended_at.is_(None)
 READY = and_(JOBS.c.status == "queued", JOBS.c.blocked == 0)
 BLOCKED = JOBS.c.blocked > 0
+PARKED = 2**30
+"""The `blocked` of a job that waits for no other job, but has stepped aside."""
 
 _LEVELS = 16
 """So many priorities get a query each. Past them, one pass over the index is cheaper."""
@@ -35,6 +37,7 @@ _AT_PRIORITY = Query(
     Waiting, _waiting.where(READY, given(JOBS.c.priority)).order_by(JOBS.c.priority, JOBS.c.id)
 )
 _IN_ORDER = Query(Waiting, _waiting.where(UNENDED, JOBS.c.id >= param("first")).order_by(JOBS.c.id))
+_QUEUED_BUILD = Query(Waiting, select(JOBS).where(given(JOBS.c.id), JOBS.c.kind == "build", READY))
 
 
 def barrier(tx: Transaction, session: Session) -> int:
@@ -72,3 +75,8 @@ def in_order(tx: Transaction, session: Session, first: int, limit: int) -> list[
     """The queued jobs from a position on, up to the first that is blocked."""
     before = first_blocked(tx, session)
     return tx.select(_IN_ORDER, session=session.id, first=first, before=before, limit=limit)
+
+
+def first_build(tx: Transaction, barrier: int) -> list[Waiting]:
+    """That barrier, if it is a first build. It writes nothing, so it may pass blocked jobs."""
+    return tx.select(_QUEUED_BUILD, id=barrier)

@@ -48,7 +48,7 @@ _requeue = (
 )
 _REQUEUE = Statement(_requeue)
 # A suspect has started, so it has met its deadline.
-_REQUEUE_SUSPECTS = Statement(_requeue.values(suspect=True, deadline_at=None))
+_REQUEUE_SUSPECTS = Statement(_requeue.values(suspect=True, piece=param("piece"), deadline_at=None))
 _end = (
     update(JOBS)
     .where(JOBS.c.id.between(param("first"), param("last")))
@@ -137,12 +137,15 @@ def start(tx: Transaction, task: Task, ids: list[int]) -> None:
     _expect(len(ids), started)
 
 
-def requeue(tx: Transaction, jobs: Sequence[Job], *, suspect: bool) -> None:
-    """The running jobs of one task go back to their places. A suspect will next run alone."""
+def requeue(tx: Transaction, jobs: Sequence[Job], piece: int | None = None) -> None:
+    """The running jobs of one task go back to their places.
+
+    With `piece` they are suspects, which next have a worker to themselves, so many at a time.
+    """
     if jobs:
         _move(tx, len(jobs), "running", "queued", jobs[0].session, jobs[0].revision)
-        statement = _REQUEUE_SUSPECTS if suspect else _REQUEUE
-        _expect(len(jobs), tx.run(statement, ids=[job.id for job in jobs]))
+        statement = _REQUEUE_SUSPECTS if piece else _REQUEUE
+        _expect(len(jobs), tx.run(statement, ids=[job.id for job in jobs], piece=piece))
 
 
 def end(tx: Transaction, endings: Sequence[Ending]) -> range:

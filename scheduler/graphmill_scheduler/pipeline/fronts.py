@@ -9,8 +9,9 @@ from graphmill_models.sql.tables import TASKS
 from graphmill_scheduler.db.rows import Graph, Revision, Session, Tenant, Worker
 from graphmill_scheduler.db.statements import Query, given
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.fleet import pools
 from graphmill_scheduler.jobs import queues, results
-from graphmill_scheduler.policy import batching, ordering
+from graphmill_scheduler.policy import batching, deaths, ordering
 from graphmill_scheduler.policy.batching import BatchCost, Waiting
 from graphmill_scheduler.policy.ordering import Eligible, Front, Home, Leased, SessionState
 from graphmill_scheduler.policy.placement import Demand
@@ -39,7 +40,7 @@ def first_job(tx: Transaction, session: Session, state: SessionState) -> Waiting
     barrier = queues.barrier(tx, session)
     jobs = queues.readers(tx, session, barrier, 1)
     if not jobs and eligible is Eligible.READERS_THEN_BARRIER:
-        jobs = queues.in_order(tx, session, barrier, 1)
+        jobs = queues.in_order(tx, session, barrier, 1) or queues.first_build(tx, barrier)
     return jobs[0] if jobs else None
 
 
@@ -52,15 +53,32 @@ def read(tx: Transaction, session: Session, state: SessionState) -> Front | None
     revision, unbuilt = tx.need(Revision, job.revision), None
     if revision.writes is None:
         unbuilt = f"the graph {revision.name!r} could not be built: {revision.failure}"
+    blocks_others = not job.barrier and session.queued + session.running > revision.pending
+    is_first_build = job.barrier and job.kind == "build"
+    too_large = (blocks_others or is_first_build) and fits_no_worker(tx, session, revision)
     return Front(
         job,
-        memory=definitions.of(tx, job.revision).memory,
+        # Any worker can tell what a graph writes, which is all that later jobs wait to know.
+        memory=0 if is_first_build and too_large else definitions.of(tx, job.revision).memory,
         unbuilt=unbuilt,
         last_of_graph=revision.pending == 1,
         died_alone=died_alone,
         # It reads every variable, and matters only to unsaved writes.
         changes_formats=bool(session.unsaved and format_changes(tx, session, job)),
+        resting=is_resting(tx, revision),
+        fits_no_worker=too_large,
+        blocks_other_graphs=blocks_others,
     )
+
+
+def is_resting(tx: Transaction, revision: Revision) -> bool:
+    return deaths.is_resting(revision.deaths, tx.now - (revision.died_at or 0.0))
+
+
+def fits_no_worker(tx: Transaction, session: Session, revision: Revision) -> bool:
+    """Not said if there is no worker at all, since then no other graph could run either."""
+    largest = pools.largest_budget(tx, session)
+    return largest is not None and definitions.of(tx, revision.id).memory > largest
 
 
 def batch_cost(tx: Transaction, job: Waiting) -> BatchCost:

@@ -14,6 +14,7 @@ from graphmill_scheduler.db.statements import Statement
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.jobs import drafts, retention
+from graphmill_scheduler.pipeline import parking
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.policy.silence import Silence
 from graphmill_scheduler.sessions import checkpoints, definitions
@@ -38,7 +39,7 @@ def sweep(tx: Transaction, checkpoint_seconds: float) -> bool:
     builds.expire(tx)
     drafts.expire(tx)
     counts = (retention.expire(tx, LIMIT), deletion.purge(tx, LIMIT), blobs.collect(tx, LIMIT))
-    return bool(unsettled) or LIMIT in counts
+    return parking.release(tx) or bool(unsettled) or LIMIT in counts
 
 
 class Sweeper:

@@ -11,14 +11,15 @@ from sqlalchemy import select, update
 from graphmill_models.sql.tables import JOBS
 from graphmill_scheduler.commands import commands
 from graphmill_scheduler.db.packing import pack
-from graphmill_scheduler.db.rows import Ending, Job, Session
+from graphmill_scheduler.db.rows import Ending, Job, Revision, Session
 from graphmill_scheduler.db.statements import Query, Statement, among, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases
 from graphmill_scheduler.jobs import endings, queues, results
-from graphmill_scheduler.pipeline import fronts
+from graphmill_scheduler.pipeline import fronts, parking
 from graphmill_scheduler.policy import ordering
 from graphmill_scheduler.policy.ordering import Action, Front, SessionState
+from graphmill_scheduler.policy.placement import Demand
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,14 @@ def _advance(tx: Transaction, number: int, rounds: int) -> None:
         if (action := ordering.action(state, first)) is Action.LEASE:
             front = first
             break
-        if action is Action.SAVE_FIRST or not _end_here(tx, session, state, first, action):
+        if action is Action.REST:
+            tx.need(Revision, first.job.revision).parked = True
+            break
+        if action is Action.PARK:
+            session.unsettled = parking.park(tx, session, tx.need(Revision, first.job.revision))
+            if session.unsettled:
+                break
+        elif action is Action.SAVE_FIRST or not _end_here(tx, session, state, first, action):
             job_waits_for_save = True
             break
     else:
@@ -89,9 +97,15 @@ def _advance(tx: Transaction, number: int, rounds: int) -> None:
         if session.home:
             leases.grant_checkpoint(tx, session, session.home)
         elif front is None:
-            session.demand = pack(fronts.demand_to_save(tx, session))
+            _ask(session, fronts.demand_to_save(tx, session))
     if front is not None:
-        session.demand = pack(fronts.demand(tx, session, front))
+        _ask(session, fronts.demand(tx, session, front))
+
+
+def _ask(session: Session, demand: Demand) -> None:
+    session.demand = pack(demand)
+    # A home has been found large enough, and is asked for by its name alone.
+    session.wants_pool, session.wants_memory = demand.pool, 0 if demand.home else demand.memory
 
 
 def _end_here(

@@ -34,6 +34,8 @@ class Waiting(Struct, gc=False):
     suspect: bool
     worker: str | None = None
     """Where what it follows in a chain or a stream ran."""
+    piece: int = 1
+    """How many suspects may share a task with this one, itself included."""
 
 
 class BatchCost(Struct, frozen=True):
@@ -49,8 +51,10 @@ class BatchCost(Struct, frozen=True):
 
 def capacity(head: Waiting, cost: BatchCost) -> int:
     """About how many jobs like this one a task takes."""
-    if head.suspect or head.kind != "run":
+    if head.kind != "run":
         return 1
+    if head.suspect:
+        return head.piece
     batch = 1 if head.barrier else max(1, cost.max_rows // max(head.rows, 1))
     if not cost.per_byte:
         return min(batch, MAX_JOBS)
@@ -74,9 +78,11 @@ def steps(window: Sequence[Waiting], cost: BatchCost) -> list[Waiting]:
 def batch(window: Sequence[Waiting], cost: BatchCost) -> list[Waiting]:
     """The first reader in the window, so that none starves, and the best company for it."""
     head = window[0]
-    if head.suspect or head.kind != "run":
+    if head.kind != "run":
         return [head]
     company = [job for job in window[1:] if _alike(job, head)]
+    if head.suspect:
+        return [head, *company][: head.piece]
     mates = _mates(head, company, cost)
     company.sort(key=lambda job: job.id not in mates)
     taken, rows, size = [head], head.rows, head.size
@@ -110,5 +116,6 @@ def _alike(job: Waiting, head: Waiting) -> bool:
         job.revision == head.revision
         and job.kind == head.kind
         and job.barrier == head.barrier
-        and not job.suspect
+        and job.suspect == head.suspect
+        and job.piece == head.piece
     )

@@ -58,6 +58,11 @@ class Front(Struct, frozen=True):
     """Every other job of its graph has ended."""
     died_alone: bool = False
     changes_formats: bool = False
+    resting: bool = False
+    """Its graph keeps killing workers, and must wait before the next try."""
+    fits_no_worker: bool = False
+    blocks_other_graphs: bool = False
+    """It is a reader, and its session has jobs of other graphs."""
 
 
 class Eligible(Enum):
@@ -72,6 +77,9 @@ class Action(Enum):
     """A command, which the scheduler runs itself."""
     CANCEL = auto()
     FAIL = auto()
+    PARK = auto()
+    """Its graph's readers step aside, so that other graphs' can pass."""
+    REST = auto()
     SAVE_FIRST = auto()
     LEASE = auto()
 
@@ -94,6 +102,10 @@ def action(session: SessionState, front: Front) -> Action:
         return Action.CANCEL
     if failure_reason(session, front):
         return Action.FAIL
+    if (front.resting or front.fits_no_worker) and front.blocks_other_graphs:
+        return Action.PARK
+    if front.resting:
+        return Action.REST
     return Action.SAVE_FIRST if _must_save_first(session, front) else Action.LEASE
 
 

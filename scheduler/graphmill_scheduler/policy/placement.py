@@ -10,6 +10,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from graphmill_scheduler.policy import slices
+from graphmill_scheduler.policy.slices import Claim
 
 KeyT = TypeVar("KeyT")
 
@@ -38,7 +42,17 @@ class Demand(Struct, frozen=True, omit_defaults=True):
     near: str | None = None
     """The worker that ran what it follows in a chain or a stream."""
     alone: bool = False
-    """Its job is under suspicion, and needs a worker to itself."""
+    """Its jobs are under suspicion, and need a worker to themselves."""
+
+    @property
+    def pool(self) -> str:
+        """Names the workers that could serve it, if they have the memory."""
+        return self.home or (f"{self.tenant}/{self.device}" if self.confined else self.device)
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.session, self.tenant, self.priority, self.memory)
+
     confined: bool = False
     """Its tenant is."""
 
@@ -54,8 +68,18 @@ class Hardware(Struct, frozen=True):
     memory: int
     dedicated_to: str | None = None
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """The values of a session's `device` that allow it."""
+        return ("any", self.device.partition(":")[0], self.arch)
+
+    @property
+    def pools(self) -> list[str]:
+        own = [f"{self.dedicated_to}/{device}" for device in self.devices if self.dedicated_to]
+        return [*self.devices, *own]
+
     def matches(self, device: str) -> bool:
-        return device in ("any", self.device.partition(":")[0], self.arch)
+        return device in self.devices
 
     def fits(self, demand: Demand) -> bool:
         allowed = may_serve(self.dedicated_to, demand.tenant, demand.confined)
@@ -70,11 +94,18 @@ class WorkerLoad(Struct):
     tasks: int = 0
     free_in: float = 0.0
     """Seconds until it is expected to have finished them."""
+    claims: tuple[Claim, ...] = ()
+    """Of the large sessions that are using it, or are next to."""
+
+    def admits(self, demand: Demand) -> bool:
+        return not self.claims or slices.admits(self.claims, demand.claim, self.hardware.memory)
 
 
 class Share(Struct, frozen=True):
     used: float
     weight: float
+    debt: float = 0.0
+    """Its last task killed a worker. So its next waits for others' turns, and runs alone."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -94,10 +125,12 @@ def place(snapshot: Snapshot) -> list[Assignment]:
     fleet = _Fleet(snapshot)
     queues: dict[str, list[tuple[int, int, int, int, Demand]]] = defaultdict(list)
     for d in snapshot.demands:
+        if snapshot.shares[d.tenant].debt:
+            d = replace(d, alone=True, tasks=1)
         queues[d.tenant].append((-d.priority, 0, d.served, d.session, d))
     for queue in queues.values():
         heapq.heapify(queue)
-    turns = sorted((snapshot.shares[tenant].used, tenant) for tenant in queues)
+    turns = sorted((s.used + s.debt, name) for name, s in snapshot.shares.items() if name in queues)
 
     assignments = []
     while turns and fleet.room:
@@ -122,9 +155,7 @@ class _Fleet:
     """The workers as their slots fill. Each kind of hardware has a heap of those with room."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._loads = {
-            s.worker: WorkerLoad(s.worker, s.hardware, s.tasks, s.free_in) for s in snapshot.loads
-        }
+        self._loads = {load.worker: replace(load) for load in snapshot.loads}
         self._residents = snapshot.residents
         self._warm: dict[int, list[tuple[float, int, str]]] = {}
         self._open: dict[Hardware, list[tuple[float, int, str]]] = defaultdict(list)
@@ -136,7 +167,11 @@ class _Fleet:
 
     def assign(self, demand: Demand, remaining: int) -> str | None:
         """Gives the demand a slot, or None if it should wait."""
-        load = self._choose(demand, remaining)
+        if (best := self._choose(demand, remaining)) is None:
+            return None
+        load = best if best.admits(demand) else self._outside_slices(demand)
+        # One that must wait claims its room too, or later arrivals could keep it out for ever.
+        _claim_room(load or best, demand)
         if load is None:
             return None
         # A suspect waits for an empty worker, and keeps others from refilling it meanwhile.
@@ -173,6 +208,13 @@ class _Fleet:
         stuck = load.tasks and rival + STUCK_SECONDS < load.free_in
         return None if stuck or rival + backlog < start else load
 
+    def _outside_slices(self, demand: Demand) -> WorkerLoad | None:
+        if demand.home is not None:
+            return None
+        free = (load for load in self._loads.values() if load.tasks < SLOTS)
+        open_to_it = (load for load in free if load.hardware.fits(demand) and load.admits(demand))
+        return min(open_to_it, key=lambda load: load.free_in, default=None)
+
     def _first_warm(self, demand: Demand) -> WorkerLoad | None:
         if demand.session not in self._warm:
             self._warm[demand.session] = []
@@ -194,6 +236,12 @@ class _Fleet:
 
     def _file_warm(self, session: int, load: WorkerLoad) -> None:
         _file_in(self._warm.setdefault(session, []), self._soonest_warm_full, session, load)
+
+
+def _claim_room(load: WorkerLoad, demand: Demand) -> None:
+    is_new = all(claim.session != demand.session for claim in load.claims)
+    if is_new and not slices.is_small(demand.claim, load.hardware.memory):
+        load.claims += (demand.claim,)
 
 
 def _file_in(

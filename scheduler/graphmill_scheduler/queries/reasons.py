@@ -5,10 +5,11 @@ from sqlalchemy import select
 from graphmill_models.ids import job_id
 from graphmill_models.limits import size_text
 from graphmill_models.sql.tables import TASKS
-from graphmill_scheduler.db.rows import Job, Session
+from graphmill_scheduler.db.rows import Job, Revision, Session
 from graphmill_scheduler.db.statements import Statement, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import chains, queues, results
+from graphmill_scheduler.policy import deaths
 from graphmill_scheduler.policy.placement import Hardware
 from graphmill_scheduler.queries.workers import live
 from graphmill_scheduler.sessions import checkpoints, definitions, sessions
@@ -28,7 +29,12 @@ def waiting_for(tx: Transaction, job: Job) -> str:
     session = tx.need(Session, job.session)
     if session.paused:
         return "the session to be resumed"
-    return _unfit(tx, session, job) or _out_of_turn(tx, session, job) or _no_slot(session, job)
+    return (
+        _unfit(tx, session, job)
+        or _resting(tx, job)
+        or _out_of_turn(tx, session, job)
+        or _no_slot(session, job)
+    )
 
 
 def _unfit(tx: Transaction, session: Session, job: Job) -> str | None:
@@ -55,10 +61,17 @@ def _unfit(tx: Transaction, session: Session, job: Job) -> str | None:
     return None
 
 
+def _resting(tx: Transaction, job: Job) -> str | None:
+    revision = tx.need(Revision, job.revision) if job.revision else None
+    if revision and deaths.is_resting(revision.deaths, tx.now - (revision.died_at or 0.0)):
+        return f"a pause, since {revision.deaths} workers in a row have died running its graph"
+    return None
+
+
 def _out_of_turn(tx: Transaction, session: Session, job: Job) -> str | None:
     if needed := chains.needed_by(tx, [job.id]):
         return f"an output of job {job_id(min(needed))}"
-    if job.blocked:
+    if job.blocked and job.blocked != queues.PARKED:
         return "the jobs before it in its stream"
     barrier = queues.barrier(tx, session)
     if barrier < job.id:

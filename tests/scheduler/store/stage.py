@@ -188,9 +188,9 @@ class Stage:
         beat = Heartbeat(list(in_hand), list(contexts), leaving=leaving)
         return self.write(workers.heartbeat, worker, beat, GRACE)
 
-    def kill(self, worker, crashed=True):
+    def kill(self, worker, crashed=True, holder=None):
         self.leases = [lease for lease in self.leases if lease.worker != worker]
-        self.write(workers.farewell, worker, Farewell(crashed, "signal 9"))
+        self.write(workers.farewell, worker, Farewell(crashed, "signal 9", holder))
 
     def take(self, at=0):
         """The next message on the broker, as its worker and its task."""
@@ -200,7 +200,7 @@ class Stage:
     def report(self, worker, task, report):
         return self.write(reports.accept, worker, task.id, report)
 
-    def finish(self, worker, task, written=(), seconds=0.1):
+    def finish(self, worker, task, written=(), seconds=0.1, loading=0.0):
         """Every job succeeds, and gives back its input. A checkpoint saves `w` as its version."""
         if task.kind == "checkpoint":
             state = self.read(tasks.state, worker, task.id, False)
@@ -213,7 +213,7 @@ class Stage:
             Outcome(work.id, "succeeded", {"output": work.inputs.get("x", loss), "loss": loss})
             for work in task.jobs
         ]
-        return self.report(worker, task, Report(outcomes, seconds, written=list(written)))
+        return self.report(worker, task, Report(outcomes, seconds, loading, written=list(written)))
 
     def play(self):
         """Finishes every task until none comes, and gives them in that order."""

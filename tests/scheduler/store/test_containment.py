@@ -14,6 +14,7 @@ from graphmill_scheduler.commands import deletion
 from graphmill_scheduler.fleet import leases, reports
 from graphmill_scheduler.jobs import submissions
 from graphmill_scheduler.pipeline import fronts
+from graphmill_scheduler.policy import deaths
 from graphmill_scheduler.queries.workers import listing as list_workers
 from graphmill_scheduler.sessions import checkpoints, sessions
 from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
@@ -103,7 +104,7 @@ def test_a_job_that_workers_keep_handing_back_unrun_fails(stage):
     stage.join()
     stage.ready("g")
     job = stage.submit("g")
-    for _ in range(1 + leases.MAX_DEATHS):
+    for _ in range(1 + deaths.MAX_DEATHS):
         stage.report(*stage.take(), Report())
     assert (stage.statuses(job), stage.leases) == (["failed"], [])
 

@@ -1,5 +1,7 @@
 """Adds the fingerprints of groups' items, and the drafts of long submits."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -10,6 +12,7 @@ Int = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
 def upgrade() -> None:
+    _keep_tenants_out_of_each_others_way()
     op.create_table(
         "fingerprints",
         sa.Column("job", Int, primary_key=True, autoincrement=False),
@@ -34,3 +37,27 @@ def upgrade() -> None:
         off = sa.text("false")
         op.add_column(table, sa.Column(flag, sa.Boolean(), nullable=False, server_default=off))
     op.add_column("workers", sa.Column("tenant", sa.Text()))
+
+
+def _keep_tenants_out_of_each_others_way() -> None:
+    def required(name: str, kind: Any, default: str) -> sa.Column[Any]:
+        return sa.Column(name, kind, nullable=False, server_default=sa.text(default))
+
+    def partial(name: str, table: str, columns: list[str], where: str) -> None:
+        condition = sa.text(where)
+        op.create_index(name, table, columns, sqlite_where=condition, postgresql_where=condition)
+
+    op.add_column("tenants", required("debt", sa.Double(), "0"))
+    op.add_column("jobs", required("piece", Int, "1"))
+    op.add_column("workers", sa.Column("slices", sa.LargeBinary()))
+    op.add_column("revisions", required("deaths", Int, "0"))
+    op.add_column("revisions", sa.Column("died_at", sa.Double()))
+    op.add_column("revisions", required("parked", sa.Boolean(), "false"))
+    partial("revisions_parked", "revisions", ["id"], "parked")
+
+    op.add_column("sessions", sa.Column("wants_pool", sa.Text()))
+    op.add_column("sessions", sa.Column("wants_memory", Int))
+    op.drop_index("sessions_ready", "sessions")
+    partial("sessions_wanting", "sessions", ["wants_pool", "wants_memory"], "demand IS NOT NULL")
+    # The first sweep makes these demands anew, with their new columns.
+    op.execute("UPDATE sessions SET unsettled = true WHERE demand IS NOT NULL")

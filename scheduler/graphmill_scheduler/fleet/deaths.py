@@ -1,0 +1,64 @@
+"""The tasks of a worker that died: finding the job that killed it, and charging its tenant."""
+
+from sqlalchemy import update
+
+from graphmill_models.sql.tables import JOBS
+from graphmill_scheduler.db.rows import Ending, Job, Revision, Session, Task, Tenant
+from graphmill_scheduler.db.statements import Statement, given
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.fleet import leases
+from graphmill_scheduler.jobs import endings
+from graphmill_scheduler.policy.deaths import MAX_DEATHS, RESTART_SECONDS, piece
+from graphmill_scheduler.sessions import checkpoints
+
+_COUNT_DEATH = Statement(update(JOBS).where(given(JOBS.c.id)).values(deaths=JOBS.c.deaths + 1))
+
+
+def crashed(tx: Transaction, tasks: list[Task], cause: str, holder: int | None) -> None:
+    """`holder` is the task that held the device. The others are only most likely innocent.
+
+    So their jobs are suspects too, but their batches stay whole and their tenants pay nothing.
+    """
+    for task in tasks:
+        jobs = leases.close(tx, task, 0.0)
+        if holder not in (None, task.id):
+            leases.requeue(tx, jobs, piece=len(jobs))
+            continue
+        session = tx.need(Session, task.session)
+        charge(tx, session.tenant, task.revision, max(0.0, tx.now - task.leased_at))
+        if task.kind == "checkpoint":
+            checkpoints.replay_failed(tx, session, f"its worker died ({cause})")
+        else:
+            blame(tx, task, jobs, cause)
+
+
+def vanished(tx: Transaction, tasks: list[Task]) -> None:
+    """A box that falls silent has most often lost its power or network, so nobody is blamed."""
+    for task in tasks:
+        suspect(tx, leases.close(tx, task, 0.0))
+
+
+def suspect(tx: Transaction, jobs: list[Job]) -> None:
+    leases.requeue(tx, jobs, piece(len(jobs)))
+
+
+def blame(tx: Transaction, task: Task, jobs: list[Job], cause: str) -> None:
+    """Makes suspects of a closed task's jobs. A death counts against one that ran alone."""
+    if task.alone and len(task.numbers) == len(jobs) == 1:
+        [job] = jobs
+        tx.run(_COUNT_DEATH, id=job.id)
+        if job.deaths + 1 >= MAX_DEATHS:
+            reason = f"it was run alone {MAX_DEATHS} times, and its worker died each time: {cause}"
+            endings.end(tx, [Ending.failed(job, reason)])
+            return
+    suspect(tx, jobs)
+
+
+def charge(tx: Transaction, tenant_name: str, revision_id: int | None, seconds: float) -> None:
+    """Kept apart from `used`, from which the next worker starts: that would forgive it at once."""
+    tenant = tx.need(Tenant, tenant_name)
+    tenant.debt += (seconds + RESTART_SECONDS) / tenant.weight
+    tenant.device_seconds += seconds + RESTART_SECONDS
+    if revision := revision_id and tx.get(Revision, revision_id):
+        revision.deaths += 1
+        revision.died_at = tx.now

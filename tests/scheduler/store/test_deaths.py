@@ -1,0 +1,104 @@
+"""Jobs that kill their workers: finding them, and keeping them out of everyone else's way."""
+
+import pytest
+
+from graphmill_models.api.jobs import Item, Submit
+from graphmill_scheduler.jobs import submissions
+from graphmill_scheduler.policy import deaths
+from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
+
+
+def submit_many(stage, graph, count):
+    return stage.change(submissions.submit, graph, Submit([Item({"x": floats(1.0)})] * count))
+
+
+def step(stage, poison):
+    """Plays the oldest task, and gives it. If it has a poisonous job, its worker is replaced."""
+    worker, task = stage.take()
+    if poison & set(ids_of(task)):
+        stage.kill(worker, holder=task.id)
+        stage.join()
+    else:
+        stage.finish(worker, task, seconds=1e-6 * len(task.jobs))
+    return task
+
+
+@pytest.fixture
+def bystander(stage):
+    """Another tenant, whose leases arrive on the same broker."""
+    other = Stage(stage.database, "bystander").open()
+    other._publish = stage._publish
+    other.add("g")
+    return other
+
+
+@pytest.mark.parametrize("options", [{"max_batch": 1024}, TRAINING], ids=["readers", "writers"])
+def test_the_culprit_in_a_large_task_is_found_in_few_tasks(stage, options):
+    stage.add("g", **options)
+    worker = stage.join()
+    stage.submit("g")
+    while stage.leases:
+        step(stage, set())
+    stage.kill(worker, crashed=False)
+    jobs = submit_many(stage, "g", 960)
+    poison = {jobs[700]}
+    stage.join()
+    played = []
+    while stage.leases:
+        played.append(step(stage, poison))
+    fatal = [len(task.jobs) for task in played if poison & set(ids_of(task))]
+    assert fatal == [960, 30, 1, 1, 1]
+    assert len(played) < 75
+    assert stage.sql("SELECT id FROM jobs WHERE status <> 'succeeded'") == [(int(jobs[700], 16),)]
+
+
+def test_a_bystander_waits_through_one_death_however_many_jobs_kill(stage, bystander):
+    stage.add("g")
+    stage.join()
+    stage.ready("g")
+    bystander.build("g")
+    stage.play()
+    poison = set(submit_many(stage, "g", 20))
+    for _ in range(12):
+        job, died = bystander.submit("g"), 0
+        while bystander.statuses(job) != ["succeeded"]:
+            # The worst order: of the tasks on a worker, the poisonous one starts first.
+            stage.leases.sort(key=lambda lease: lease.payload and job in _held(stage, lease))
+            died += step(stage, poison).tenant == stage.tenant
+        assert died <= 1
+        stage.sweep(after=deaths.LONGEST_REST_SECONDS)
+    charged = dict(stage.sql("SELECT name, device_seconds FROM tenants"))
+    assert charged[stage.tenant] > 10 * deaths.RESTART_SECONDS > 1 > charged["bystander"]
+
+
+def _held(stage, lease):
+    rows = stage.sql("SELECT id FROM jobs WHERE task = :task", task=lease.task)
+    return [f"{number:x}" for (number,) in rows]
+
+
+def test_a_graph_that_keeps_killing_rests_ever_longer_while_its_neighbours_run(stage):
+    stage.add("bad")
+    stage.add("good")
+    stage.join()
+    stage.ready("bad", "good")
+    poison = submit_many(stage, "bad", 5)
+    rests = []
+    for _ in range(4):
+        while stage.leases:
+            step(stage, set(poison))
+        assert "workers in a row have died" in stage.info(poison[-1]).waiting_for
+        neighbour = stage.submit("good")
+        assert [ids_of(task) for task in stage.play()] == [[neighbour]]
+        began = stage.now
+        while not stage.leases:
+            stage.sweep(after=1)
+        rests.append(stage.now - began)
+    assert rests == [2, 4, 8, 16]
+    stage.play()
+    assert stage.statuses(poison[-1]) == ["succeeded"]
+    assert stage.sql("SELECT max(deaths) FROM revisions") == [(0,)]
+
+
+def test_a_rest_ends_if_the_clock_is_put_back():
+    assert deaths.is_resting(100, 1)
+    assert not deaths.is_resting(100, -3600)
