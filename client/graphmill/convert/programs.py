@@ -2,30 +2,25 @@
 
 import warnings
 from functools import partial
-from typing import Any
 
 import msgspec
 import torch
-from torch._export.serde import serialize
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
-from graphmill.convert import exports, trees
+from graphmill.convert import exports, torch_internals, trees
 from graphmill.convert.exports import Export, Tree, Weight
+from graphmill.convert.torch_internals import FakeTensor, TreeSpec, tree_leaves
 from graphmill_models.errors import InvalidGraph
 
 
 def read_program(program: ExportedProgram) -> Export:
     held = {**program.state_dict, **program.constants}
     weights = {name: _weight(name, value) for name, value in held.items()}
-    serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
-    _serialise_all_arithmetic(serializer)
     _warn_of_repeated_inputs(program)
     try:
-        body = serializer.serialize_graph(program.graph_module)
-        roles = serializer.serialize_signature(program.graph_signature)
-    except (serialize.SerializeError, AssertionError) as error:
+        # As they would be read back from a file: no enums or tuples.
+        body, roles, ranges = msgspec.to_builtins(torch_internals.serialized(program))
+    except (torch_internals.SerializeError, AssertionError) as error:
         cause = error.__cause__ or error
         raise InvalidGraph(
             f"torch cannot serialise this export ({str(cause)[:300]}). Write that step with "
@@ -34,31 +29,20 @@ def read_program(program: ExportedProgram) -> Export:
     call = program.module_call_graph[0].signature
     if call is None:
         raise InvalidGraph("the export does not describe its arguments; export the model again")
-    ranges = serialize.serialize_range_constraints(program.range_constraints)
     return Export(
-        body=msgspec.convert(_plain(body), exports.Body),
-        roles=msgspec.convert(_plain(roles), exports.Roles),
+        body=msgspec.convert(body, exports.Body),
+        roles=msgspec.convert(roles, exports.Roles),
         argument_names=call.forward_arg_names or [],
         inputs=_tree(call.in_spec),
         outputs=_tree(call.out_spec),
-        ranges=msgspec.convert(_plain(ranges), dict[str, exports.Range]),
-        guards=program._guards_code,
+        ranges=msgspec.convert(ranges, dict[str, exports.Range]),
+        guards=torch_internals.guards_of(program),
         weights=weights,
     )
 
 
-def _serialise_all_arithmetic(serializer: Any) -> None:
-    """Exports hold `math.ceil` and `round` of sizes, which torch's files have no place for."""
-    by_schema = serializer.serialize_sym_op_inputs
-    serializer.serialize_sym_op_inputs = lambda op, args: (
-        by_schema(op, args)
-        if isinstance(op, torch._ops.OpOverload)
-        else serializer.serialize_hoo_inputs(args, {})
-    )
-
-
 def _warn_of_repeated_inputs(program: ExportedProgram) -> None:
-    tensors = [x for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
+    tensors = [x for x in tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
     if len(set(map(id, tensors))) < len(tensors):
         warnings.warn(
             "the export's example gave one tensor for two inputs, so the graph reads only one of "
@@ -67,13 +51,7 @@ def _warn_of_repeated_inputs(program: ExportedProgram) -> None:
         )
 
 
-def _plain(record: object) -> Any:
-    """As it would be read back from a file: no enums, tuples or dataclasses."""
-    as_dict: Any = serialize._dataclass_to_dict
-    return msgspec.to_builtins(as_dict(record))
-
-
-def _tree(spec: pytree.TreeSpec) -> Tree:
+def _tree(spec: TreeSpec) -> Tree:
     if spec.is_leaf():
         return Tree(None, [])
     kind = f"{spec.type.__module__}.{spec.type.__name__}"

@@ -14,6 +14,7 @@ from graphmill.convert.modules.examples import Arguments, arguments_of, widening
 from graphmill.convert.modules.gradients import wrong_gradients
 from graphmill.convert.modules.subjects import Candidate, Original
 from graphmill.convert.modules.tracing import trace
+from graphmill.convert.torch_internals import uncompiled
 from graphmill.convert.translation import Converted
 from graphmill_models.errors import InvalidGraph
 
@@ -30,7 +31,7 @@ def convert_module(
         raise InvalidGraph(
             "an nn.Module needs example=: a tensor, a tuple of arguments, or a mapping by name"
         )
-    module = getattr(module, "_orig_mod", module)  # What torch.compile wrapped.
+    module = uncompiled(module)
     with _ONE_AT_A_TIME, torch.inference_mode(False):
         for name, tensor in chain(module.named_parameters(), module.named_buffers()):
             if torch.nn.parameter.is_lazy(tensor):

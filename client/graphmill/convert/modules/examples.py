@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from graphmill.convert.torch_internals import tree_leaves, tree_map, tree_map_only
 from graphmill_models import arrays
 from graphmill_models.errors import InvalidGraph
 
@@ -48,16 +48,16 @@ def arguments_of(module: torch.nn.Module, example: Any) -> Arguments:
         # A copy, because export takes one tensor that is given twice for one input.
         return value.detach().to(device, copy=True, memory_format=torch.contiguous_format)
 
-    arguments: Arguments = pytree.tree_map(tensor, (args, kwargs))
+    arguments: Arguments = tree_map(tensor, (args, kwargs))
     return arguments
 
 
 def tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def mapped(change: Callable[[torch.Tensor], torch.Tensor], arguments: Arguments) -> Arguments:
-    changed: Arguments = pytree.tree_map_only(torch.Tensor, change, arguments)
+    changed: Arguments = tree_map_only(torch.Tensor, change, arguments)
     return changed
 
 

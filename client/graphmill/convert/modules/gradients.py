@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from graphmill.convert.modules.calls import SKIP
 from graphmill.convert.modules.closeness import close, folded, largest
 from graphmill.convert.modules.examples import Arguments, tensors, varied
 from graphmill.convert.modules.subjects import Candidate
+from graphmill.convert.torch_internals import custom_function, gradient_hooks, has_backward_hook
 from graphmill_models.graph.graphs import WrongGradients
 
 _LOSS_SCALES = (1.0, 4096.0)
@@ -133,7 +133,7 @@ class _Suspects(TorchFunctionMode):
         with self._original.borrowed():
             for name, parameter in module.named_parameters():
                 parameter.requires_grad_(parameter.requires_grad or name in self._trained)
-                if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+                if any(gradient_hooks(parameter)):
                     self._found.append(f"the hook on {name!r}")
             for path, layer in module.named_modules():
                 layer.register_forward_pre_hook(partial(self._enter, path), prepend=True)
@@ -150,7 +150,7 @@ class _Suspects(TorchFunctionMode):
     def _enter(self, path: str, layer: torch.nn.Module, inputs: Any) -> None:
         self._search(inputs)
         self._layers.append(path)
-        if layer._backward_hooks or layer._backward_pre_hooks:
+        if has_backward_hook(layer):
             self._note("the backward hook")
 
     def _leave(self, layer: torch.nn.Module, inputs: Any, outputs: Any) -> None:
@@ -165,7 +165,7 @@ class _Suspects(TorchFunctionMode):
                 continue
             self._visited.add(step)
             waiting += [earlier for earlier, _ in step.next_functions]
-            function = step._forward_cls if isinstance(step, BackwardCFunction) else None
+            function = custom_function(step)
             if function and not function.__module__.startswith("torch."):
                 self._note(f"the backward of {function.__name__}")
 

@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from graphmill.convert import torch_internals
+
 MISSING = object()
 
 _MOST_ITEMS = 10_000
 _MOST_ARRAY_BYTES = 64 << 20
 """Anything larger is a data set that the module refers to, and is not searched or copied."""
-
-_TABLES_OF_A_MODULE = ("_buffers", "_modules", "_parameters")
 
 
 class Change(NamedTuple):
@@ -51,11 +51,8 @@ class _SavedTensor:
         self.tensor, self.data = tensor, tensor.data
         self._is_leaf, self._requires_grad = tensor.is_leaf, tensor.requires_grad
         self._grad = tensor.grad if tensor.is_leaf else None
-        self._version = None if tensor.is_inference() else tensor._version
-        self._hooks = {
-            kind: dict(getattr(tensor, kind) or {})
-            for kind in ("_backward_hooks", "_post_accumulate_grad_hooks")
-        }
+        self._version = None if tensor.is_inference() else torch_internals.version_of(tensor)
+        self._hooks = [dict(table or {}) for table in torch_internals.gradient_hooks(tensor)]
 
     @property
     def moved(self) -> bool:
@@ -65,18 +62,18 @@ class _SavedTensor:
         tensor = self.tensor
         if self.moved or tensor.shape != self.data.shape:
             tensor.data = self.data
-        if self._is_leaf and not tensor.is_leaf and tensor._base is None:
+        if self._is_leaf and not tensor.is_leaf and not torch_internals.is_view(tensor):
             tensor.detach_()
         if self._is_leaf and tensor.is_leaf:
             if tensor.requires_grad != self._requires_grad:
                 tensor.requires_grad_(self._requires_grad)
             tensor.grad = self._grad
-        for kind, hooks in self._hooks.items():
-            if getattr(tensor, kind) is not None:
-                _refill(getattr(tensor, kind), hooks)
+        for table, hooks in zip(torch_internals.gradient_hooks(tensor), self._hooks, strict=True):
+            if table is not None:
+                _refill(table, hooks)
         if self._version is not None:
             # Or a backward pass that the caller has yet to run would find its inputs changed.
-            torch._C._autograd._unsafe_set_version_counter((tensor,), (self._version,))
+            torch_internals.set_version(tensor, self._version)
 
 
 class ModuleSnapshot:
@@ -137,7 +134,7 @@ class ModuleSnapshot:
         """Whether it is new, or its values may be other than they were."""
         if (saved := self._tensors.get(id(tensor))) is None or saved.moved:
             return True
-        live, values = self._storages[tensor.untyped_storage()._cdata]
+        live, values = self._storages[torch_internals.storage_id(tensor)]
         return not torch.equal(live.cpu(), values)
 
     def _save(self, path: str, value: Any, remote: bool) -> None:
@@ -149,8 +146,7 @@ class ModuleSnapshot:
             case Tensor():
                 self._save_tensor(value)
             case nn.Module():
-                tables = [vars(value)[table] for table in _TABLES_OF_A_MODULE]
-                for table in (*tables, vars(value)):
+                for table in (*torch_internals.member_tables(value), vars(value)):
                     self._save_container(f"{path}." if path else ".", table, False)
             case dict() | list() | set() | deque() | tuple() | CellType():
                 self._save_container(path, value, remote)
@@ -181,12 +177,12 @@ class ModuleSnapshot:
         if not is_plain(tensor):
             return
         self._tensors[id(tensor)] = _SavedTensor(tensor)
-        storage = tensor.untyped_storage()
-        if storage._cdata not in self._storages:
+        storage, key = tensor.untyped_storage(), torch_internals.storage_id(tensor)
+        if key not in self._storages:
             # As integers, so that NaN equals NaN, and as wide ones, which compare faster.
             dtype = torch.uint8 if storage.nbytes() % 8 else torch.int64
             live = torch.empty(0, dtype=dtype, device=tensor.device).set_(storage)
-            self._storages[storage._cdata] = live, live.to("cpu", copy=True)
+            self._storages[key] = live, live.to("cpu", copy=True)
 
     def _keep(self, name: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
         self._generators.append(_Generator(name, read, write, read()))

@@ -10,12 +10,12 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.export.graph_signature import ConstantArgument, InputKind
-from torch.utils import _pytree as pytree
 
 from graphmill.convert.modules.examples import Arguments, mapped, tensors, varied
 from graphmill.convert.modules.interpreter import Interpreter, Observer
 from graphmill.convert.modules.snapshots import ModuleSnapshot
 from graphmill.convert.programs import read_program
+from graphmill.convert.torch_internals import tree_leaves
 from graphmill.convert.translation import Converted, translate
 from graphmill_models.graph.expressions import evaluate
 from graphmill_models.graph.signatures import Signature
@@ -52,7 +52,7 @@ class Original:
     def __call__(self, arguments: Arguments, seed: int) -> list[Tensor]:
         """Its outputs, as a graph would give them."""
         self.seed(seed)
-        leaves = pytree.tree_leaves(self._forward(arguments))
+        leaves = tree_leaves(self._forward(arguments))
         return [
             leaf if isinstance(leaf, Tensor) else torch.tensor(leaf, dtype=_NUMBERS[type(leaf)])
             for leaf in leaves
@@ -82,7 +82,7 @@ class Original:
             if type(value) is Tensor
         }
         with self.borrowed(), suppress(Exception):
-            leaves = pytree.tree_leaves(self._forward(arguments))
+            leaves = tree_leaves(self._forward(arguments))
             if any(type(leaf).__name__.endswith("Cache") for leaf in leaves):
                 configs = (vars(layer).get("config") for layer in self.module.modules())
                 self._caching = [config for config in configs if getattr(config, "use_cache", 0)]
@@ -201,5 +201,5 @@ class Candidate:
         return next(filter(self.cut, options), {})
 
     def _inputs(self, arguments: Arguments) -> list[Tensor]:
-        leaves = zip(pytree.tree_leaves(arguments), self._is_input, strict=True)
+        leaves = zip(tree_leaves(arguments), self._is_input, strict=True)
         return [torch.as_tensor(leaf) for leaf, is_input in leaves if is_input]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from graphmill.convert.modules.examples import Arguments, tensors
+from graphmill.convert.torch_internals import decomposition_of, set_decompositions
 from graphmill_models.errors import InvalidGraph
 
 aten = torch.ops.aten
@@ -60,22 +61,19 @@ def _any_sequence_length() -> Iterator[None]:
 
     That fixes the length, so while this thread exports, torch is simply told the shapes.
     """
-    key, exporter = torch._C.DispatchKey.CompositeImplicitAutograd, threading.get_ident()
-    usual = {operator: operator.py_kernels[key] for operator in _RECURRENT}
+    exporter = threading.get_ident()
+    usual = {operator: decomposition_of(operator) for operator in _RECURRENT}
 
     def kernel(unrolled: Callable[..., Any], *args: Any) -> Any:
         return (_recurrent_outputs if threading.get_ident() == exporter else unrolled)(*args)
 
-    def install(kernels: dict[Any, Any]) -> None:
-        for operator, function in kernels.items():
-            operator.py_kernels[key] = function
-            operator._dispatch_cache.clear()
-
-    install({operator: partial(kernel, unrolled) for operator, unrolled in usual.items()})
+    set_decompositions(
+        {operator: partial(kernel, unrolled) for operator, unrolled in usual.items()}
+    )
     try:
         yield
     finally:
-        install(usual)
+        set_decompositions(usual)
 
 
 def _recurrent_outputs(x: Tensor, state: Tensor | list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
