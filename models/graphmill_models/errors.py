@@ -70,6 +70,20 @@ class Unavailable(Error):
     http_status = 503
 
 
+class Busy(Unavailable):
+    """The tenant has too many requests under way. The request was not read, so repeat it."""
+
+    http_status = 429
+
+    def failure(self) -> Failure:
+        # Under this name every release of the client repeats it.
+        return Failure(str(self), Unavailable.__name__)
+
+
+class StorageFull(Unavailable):
+    """A disk of the scheduler's is full. Unlike an outage, that lasts until room is made."""
+
+
 class JobFailed(Error):
     """The job ended as failed."""
 
@@ -82,4 +96,5 @@ class JobCancelled(Error):
     http_status = 409
 
 
-_BY_NAME = {kind.__name__: kind for kind in Error.__subclasses__()}
+_KINDS: list[type[Error]] = [*Error.__subclasses__(), StorageFull]
+_BY_NAME = {kind.__name__: kind for kind in _KINDS}

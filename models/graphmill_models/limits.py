@@ -12,6 +12,7 @@ DIRECT_UPLOAD_BYTES = 5 * GIB
 """The most that S3 takes in one PUT, or copies in one. A larger blob goes by the scheduler."""
 
 REQUEST_BYTES = 64 * MIB
+REQUEST_VALUES = 4_000_000
 TENSOR_BYTES = 64 * GIB
 TENSOR_RANK = 32
 JOBS_PER_REQUEST = 4096

@@ -17,7 +17,7 @@ from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 from graphmill_models.api.routes import ReplyT, RequestT, Route
-from graphmill_models.errors import Error, InvalidInput, Unavailable
+from graphmill_models.errors import Busy, Error, InvalidInput, Unavailable
 from graphmill_models.http import exchanges
 from graphmill_models.http.transport import Transport
 from graphmill_models.settings import DEFAULT_URL
@@ -103,7 +103,12 @@ class Link(ABC):
             self.check_open()
             try:
                 reply = await attempt()
-            except Unavailable:
+            except Unavailable as error:
+                if isinstance(error, Busy) and most is None and self._patience is None:
+                    # The scheduler is there, and serving this tenant, so there is no giving up.
+                    pauses = None
+                    await self.sleep(exchanges.busy_pause())
+                    continue
                 if pauses is None:
                     patience = (
                         self._patience_now() if most is None else min(most, self._patience_now())

@@ -16,11 +16,13 @@ from graphmill_models import limits, tensors
 from graphmill_models.api import blobs
 from graphmill_models.api.routes import MSGPACK, ReplyT, RequestT, Route
 from graphmill_models.errors import (
+    Busy,
     Error,
     Failure,
     InvalidInput,
     NotFound,
     Overloaded,
+    StorageFull,
     Unauthorized,
     Unavailable,
 )
@@ -28,7 +30,7 @@ from graphmill_models.ids import check_name
 from graphmill_models.logs import redact
 from graphmill_models.tensors import Digest
 
-RETRIED_STATUSES = frozenset({502, 503, 504})
+RETRIED_STATUSES = frozenset({408, 502, 503, 504})
 REDIRECT = 307
 CONNECT_SECONDS = 5.0
 SILENCE_SECONDS = limits.POLL_SECONDS + 30
@@ -157,6 +159,8 @@ def refusal(status: int, body: bytes | bytearray, retry_after: str | None = None
     except (msgspec.DecodeError, UnicodeDecodeError):
         kind = {401: Unauthorized, 429: Overloaded}.get(status, Error)
         error = kind(f"HTTP {status}: {body[:200].decode(errors='replace')}")
+    if status == Busy.http_status and isinstance(error, Unavailable):
+        return Busy(str(error))
     if isinstance(error, Overloaded) and retry_after and retry_after.isdecimal():
         error.retry_after = float(retry_after)
     return error
@@ -182,7 +186,13 @@ def pauses(patience: float) -> Iterator[float]:
         ceiling = min(ceiling * 2, 1.0)
 
 
+def busy_pause() -> float:
+    return _jitter.uniform(0.5, 1.5)
+
+
 def unreachable(url: str, problem: object) -> Unavailable:
+    if isinstance(problem, Busy | StorageFull):
+        return problem
     return Unavailable(f"the scheduler at {redact(url)} is unavailable: {problem}")
 
 

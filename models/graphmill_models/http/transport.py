@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 from graphmill_models import limits
 from graphmill_models.api import blobs
 from graphmill_models.api.routes import ReplyT, RequestT, Route
+from graphmill_models.errors import Busy
 from graphmill_models.http import exchanges
 from graphmill_models.tensors import Digest
 
@@ -124,7 +125,7 @@ class Transport:
                     return answer
                 retry_after = answer.headers.get("Retry-After")
                 problem = exchanges.refusal(answer.status, answer.body, retry_after)
-                if answer.status not in exchanges.RETRIED_STATUSES:
+                if not (answer.status in exchanges.RETRIED_STATUSES or isinstance(problem, Busy)):
                     raise problem
             deadline = min(deadline, time.monotonic() + self.patience)
             pause = next(pauses, None)

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from graphmill_models.api.blobs import PATH as BLOB
 from graphmill_models.errors import (
     Error,
     InvalidInput,
@@ -18,9 +19,11 @@ from graphmill_models.errors import (
     Unauthorized,
     Unavailable,
 )
+from graphmill_scheduler.http import spools
 from graphmill_scheduler.http.access import check_local
+from graphmill_scheduler.http.admission import Claim
 from graphmill_scheduler.http.bodies import messages
-from graphmill_scheduler.http.exchanges import Exchange, HttpError, Services
+from graphmill_scheduler.http.exchanges import Exchange, HttpError, Services, Stalled
 from graphmill_scheduler.http.handlers import Endpoint
 
 log = logging.getLogger(__name__)
@@ -44,6 +47,14 @@ class _Resource:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._services, scope, receive)
         try:
+            await self._serve(exchange, receive, send)
+        finally:
+            if claim := getattr(exchange, "claim", None):
+                claim.close()
+
+    async def _serve(self, exchange: Exchange, receive: Receive, send: Send) -> None:
+        scope = exchange.scope
+        try:
             response = await self._respond(exchange)
         except Error as error:
             response = _refusal(exchange, error)
@@ -55,6 +66,8 @@ class _Resource:
         except Exception:
             log.exception("%s %r failed", scope["method"], scope["path"])
             response = _refusal(exchange, Error("the scheduler failed; its log says why"))
+        if claim := getattr(exchange, "claim", None):
+            claim.give_back()  # A slow reader holds up nobody: a large reply is on disk by now.
         try:
             await response(scope, receive, send)
         except Error as error:
@@ -70,7 +83,19 @@ class _Resource:
             caller = await authenticator.identify(header(b"authorization"))
             caller.require(endpoint.roles)
             exchange.caller = caller.acting_in(header(b"graphmill-tenant"))
+            exchange.claim = await self._admit(exchange, endpoint)
         return await endpoint.respond(exchange)
+
+    async def _admit(self, exchange: Exchange, endpoint: Endpoint) -> Claim:
+        admission = self._services.admission
+        if _keeps_the_fleet_going(exchange, endpoint):
+            return admission.of_worker()
+        size = spools.MEMORY_BYTES if exchange.header(b"transfer-encoding") else exchange.length
+        return await admission.of_tenant(
+            exchange.tenant,
+            "blobs" if endpoint.path == BLOB else "messages",
+            min(size or 0, spools.MEMORY_BYTES),
+        )
 
     def _endpoint(self, method: str, path: str) -> Endpoint:
         if endpoint := self._endpoints.get("GET" if method == "HEAD" else method):
@@ -79,6 +104,15 @@ class _Resource:
             raise NotFound(f"no route has the path {path[:200]!r}; /openapi.json lists them")
         allowed = ", ".join(sorted(self._endpoints))
         raise HttpError(405, f"{path!r} takes {allowed}; got {method}", {"Allow": allowed})
+
+
+def _keeps_the_fleet_going(exchange: Exchange, endpoint: Endpoint) -> bool:
+    """Whether it is a worker's, which may hold an operator's token, or one for operators alone."""
+    if exchange.caller.role != "operator":
+        return exchange.caller.role == "worker"
+    if endpoint.path == BLOB:
+        return "tenant" in messages.query(exchange)
+    return list(endpoint.roles or ()) != ["client"]
 
 
 def _refusal(exchange: Exchange, error: Error) -> Response:
@@ -93,6 +127,8 @@ def _headers(error: Error) -> Mapping[str, str] | None:
     match error:
         case Overloaded():
             return {"Retry-After": str(math.ceil(error.retry_after))}
+        case Stalled():
+            return {"Connection": "close"}
         case Unavailable():
             return {"Retry-After": "1"}
         case Unauthorized():

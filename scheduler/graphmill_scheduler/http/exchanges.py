@@ -2,10 +2,11 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
 from graphmill_models import limits
@@ -13,6 +14,8 @@ from graphmill_models.errors import Failure, InvalidInput, NotFound, Unavailable
 from graphmill_models.ids import check_name
 from graphmill_models.settings import SchedulerSettings
 from graphmill_scheduler.http.access import Authenticator, Caller
+from graphmill_scheduler.http.admission import Admission, Claim
+from graphmill_scheduler.http.spools import Spool
 from graphmill_scheduler.monitoring.inference import InferenceStatistics
 from graphmill_scheduler.monitoring.monitor import Monitor
 from graphmill_scheduler.pipeline.commits import Commits
@@ -22,6 +25,10 @@ from graphmill_scheduler.storage.transfers import Blobs
 
 LABEL = r"[A-Za-z0-9_.:@+-]{1,200}"
 _READY_SECONDS = 3.0
+
+STALL_SECONDS = 30.0
+SLOWEST_BYTES_A_SECOND = 4 * limits.KIB
+"""A body may fall `STALL_SECONDS` behind this rate. Being ahead of it earns nothing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +43,7 @@ class Services:
     authenticator: Authenticator
     statistics: InferenceStatistics
     monitor: Monitor
+    admission: Admission = field(default_factory=Admission)
 
     async def check_ready(self) -> None:
         """The broker has no say, as jobs are accepted while it is down."""
@@ -59,15 +67,35 @@ class HttpError(InvalidInput):
         return Failure(str(self), InvalidInput.__name__)
 
 
+class Stalled(Unavailable):
+    """The body stopped arriving. The request did nothing, so it can be repeated."""
+
+    http_status = 408
+
+    def failure(self) -> Failure:
+        return Failure(str(self), Unavailable.__name__)
+
+
 def too_large(what: str, limit: int) -> HttpError:
     return HttpError(413, f"{what} takes at most {limits.size_text(limit)}; got more")
 
 
 class Exchange:
-    __slots__ = ("_headers", "_receive", "caller", "path", "read", "scope", "services", "write")
+    __slots__ = (
+        "_headers",
+        "_receive",
+        "caller",
+        "claim",
+        "path",
+        "read",
+        "scope",
+        "services",
+        "write",
+    )
 
     caller: Caller
-    """Unset on a route that needs no token."""
+    claim: Claim
+    """Both are unset on a route that needs no token."""
 
     def __init__(self, services: Services, scope: Scope, receive: Receive) -> None:
         self.services, self.scope, self._receive = services, scope, receive
@@ -117,21 +145,39 @@ class Exchange:
         declared = self._headers.get(b"content-length")
         return None if declared is None else int(declared)
 
-    async def body(self) -> bytes:
+    async def body(self) -> Spool:
         if (declared := self.length or 0) > limits.REQUEST_BYTES:
             raise too_large("a request", limits.REQUEST_BYTES)
-        chunks, size = [], 0
+        body = Spool()
         async for chunk in self.chunks():
-            if (size := size + len(chunk)) > limits.REQUEST_BYTES:
+            if body.size + len(chunk) > limits.REQUEST_BYTES:
                 raise too_large("a request", limits.REQUEST_BYTES)
-            chunks.append(chunk)
-        if size < declared:
+            await body.write(chunk)
+        if body.size < declared:
             # The parser drops the body of a request that asks to upgrade, as to HTTP/2.
             raise InvalidInput("the scheduler speaks HTTP/1.1; send the request without Upgrade")
-        return b"".join(chunks)
+        return body
 
-    def chunks(self) -> AsyncIterator[bytes]:
-        return Request(self.scope, self._receive).stream()
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """Only the time spent waiting for the caller counts against it."""
+        patience, more = STALL_SECONDS, True
+        while more:
+            asked = time.monotonic()
+            try:
+                async with asyncio.timeout(patience):
+                    message = await self._receive()
+            except TimeoutError:
+                raise Stalled(
+                    f"the body fell {STALL_SECONDS:g} s behind the least rate, "
+                    f"{limits.size_text(SLOWEST_BYTES_A_SECOND)} a second"
+                ) from None
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk, more = message["body"], message["more_body"]
+            earned = len(chunk) / SLOWEST_BYTES_A_SECOND - (time.monotonic() - asked)
+            patience = min(patience + earned, STALL_SECONDS)
+            if chunk:
+                yield chunk
 
     async def hung_up(self) -> None:
         """Returns when the caller has closed the connection. The body must have been read."""

@@ -44,8 +44,9 @@ class Endpoints(list[Endpoint]):
             decoder = messages.RequestDecoder(route)
 
             async def respond(exchange: Exchange) -> Response:
-                reply = await handler(exchange, await decoder.read(exchange))
-                return await messages.respond_with_tensors(exchange, reply)
+                return await messages.respond_with_tensors(
+                    exchange, await handler(exchange, await decoder.read(exchange))
+                )
 
             name, roles = handler.__name__, (route.role, *also)
             self.append(

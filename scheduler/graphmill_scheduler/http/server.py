@@ -19,6 +19,8 @@ SHUTDOWN_SECONDS = 3
 """How long uploads and downloads have to finish. Their callers repeat the ones that do not."""
 
 HEAD_BYTES = limits.MIB
+UNREAD_SECONDS = 60
+"""How long a caller may leave a reply unread."""
 
 _NOT_HTTP = InvalidInput(
     "expected an HTTP/1.1 request, with a URL of at most 64 KiB and headers of at most "
@@ -67,7 +69,11 @@ def listen(host: str, port: int, loopback_only: bool) -> socket.socket:
                 f"with no token, a scheduler serves only loopback; got the host {host!r}. "
                 "Set GRAPHMILL_TOKEN to a long random secret"
             )
-        return socket.create_server(address, family=family)
+        listener = socket.create_server(address, family=family)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            # Connections inherit it, and it covers a peer that is there but takes no bytes.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+        return listener
     except (OSError, UnicodeError) as error:
         raise InvalidInput(f"cannot listen on {host}, port {port}: {error}") from None
 
@@ -82,6 +88,8 @@ class _Connection(HttpToolsProtocol):
 
     _head_bytes = 0
     """Received since the last end of a head or piece of a body."""
+    _closes_at: float | None = None
+    """Unless a request's head is complete by then. Bytes that trickle in do not put it off."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -97,7 +105,7 @@ class _Connection(HttpToolsProtocol):
             self._close_if_silent()
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = 0
+        self._head_bytes, self._closes_at = 0, None
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -105,8 +113,9 @@ class _Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def _close_if_silent(self) -> None:
-        self.timeout_keep_alive_task = self.loop.call_later(
-            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        self._closes_at = self._closes_at or self.loop.time() + self.timeout_keep_alive
+        self.timeout_keep_alive_task = self.loop.call_at(
+            self._closes_at, self.timeout_keep_alive_handler
         )
 
     def send_400_response(self, msg: str) -> None:

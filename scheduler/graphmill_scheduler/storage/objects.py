@@ -1,14 +1,20 @@
 """Where blobs' bytes are kept. The database says which locations exist, and whose they are."""
 
 import asyncio
+import errno
+import logging
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from pathlib import Path
 from typing import BinaryIO, Literal, Protocol, runtime_checkable
 
-from graphmill_models.errors import InvalidInput
+from graphmill_models.errors import InvalidInput, StorageFull, Unavailable
 from graphmill_models.logs import redact
 from graphmill_scheduler.storage.streams import CHUNK_BYTES
+
+log = logging.getLogger(__name__)
+
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 class Objects(Protocol):
@@ -35,6 +41,12 @@ class Signing(Objects, Protocol):
 
     async def copy(self, source: str, location: str) -> None:
         """Within the storage. Durable once it returns."""
+
+
+def storage_error(action: str, error: OSError) -> Unavailable:
+    log.warning("cannot %s: %s", action, error)
+    kind = StorageFull if error.errno in _NO_ROOM else Unavailable
+    return kind(f"the scheduler cannot {action}: {error.strerror or error}")
 
 
 def open_objects(url: str) -> Objects:

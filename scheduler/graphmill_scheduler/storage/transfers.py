@@ -17,7 +17,7 @@ from graphmill_models.tensors import Digest, Tensor, Tensors
 from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.storage.checks import Checker
-from graphmill_scheduler.storage.objects import Objects
+from graphmill_scheduler.storage.objects import Objects, storage_error
 from graphmill_scheduler.storage.streams import joined, once, verified
 from graphmill_scheduler.tenants import blobs
 
@@ -116,7 +116,7 @@ class Blobs:
             with suppress(Unavailable):
                 await self._commits.write(blobs.discard, location)
             if isinstance(error, OSError):
-                raise _unavailable("store", error) from None
+                raise storage_error("store the blob", error) from None
             raise
         if not await self._commits.write(blobs.confirm, location, doubted):
             raise Unavailable(f"the upload of {digest} took over an hour, and was given up")
@@ -137,14 +137,20 @@ class Blobs:
             )
         return b"".join([piece async for piece in self._read(stored)])
 
+    async def store(
+        self, tenant: str, digest: Digest, size: int, chunks: AsyncIterable[bytes]
+    ) -> None:
+        """Uploads it, unless it is there already."""
+        if (await self.offer(tenant, [digest])).digests:
+            await self.upload(tenant, digest, size, chunks)
+
     async def stow(self, tenant: str, tensor: Tensor, always: bool = False) -> Tensor:
         """The tensor as a job holds it: in a blob, unless it is small."""
         data = tensor.data
         if data is None or not (always or len(data) > limits.INLINE_BYTES):
             return tensor
         digest = await asyncio.to_thread(tensors.digest, data)
-        if (await self.offer(tenant, [digest])).digests:
-            await self.upload(tenant, digest, len(data), once(data))
+        await self.store(tenant, digest, len(data), once(data))
         return Tensor(tensor.dtype, tensor.shape, blob=digest)
 
     async def inline(self, tenant: str, held: Tensors, room: int) -> Tensors:
@@ -177,7 +183,7 @@ class Blobs:
                 raise Unavailable(f"the blob {stored.digest} has just been replaced") from None
             raise NotFound(f"the blob {stored.digest} was damaged; upload it again") from None
         except OSError as error:
-            raise _unavailable("read", error) from None
+            raise storage_error("read the blob", error) from None
 
     async def _forget(self, stored: blobs.Blob, reason: str) -> None:
         await self.checker.require_mark()
@@ -189,8 +195,3 @@ class Blobs:
             await self._objects.delete(locations)
         except OSError as error:
             log.warning("cannot delete a blob that is no longer needed: %s", error)
-
-
-def _unavailable(action: str, error: OSError) -> Unavailable:
-    log.warning("cannot %s a blob: %s", action, error)
-    return Unavailable(f"the scheduler cannot {action} the blob: {error.strerror or error}")

@@ -106,7 +106,7 @@ def test_a_full_disk_is_unavailable_and_leaves_nothing(idle):
     digest = tensors.digest(data := bytes(12 * limits.MIB))
     resource.prlimit(scheduler.pid, resource.RLIMIT_FSIZE, (8 * limits.MIB, resource.RLIM_INFINITY))
     reply = user.send("PUT", f"/v1/blobs/{digest}", data)
-    assert (reply.status, reply.json["type"]) == (503, "Unavailable")
+    assert (reply.status, reply.json["type"]) == (503, "StorageFull")
     assert (files(idle, digest), stored_bytes(user, "default")) == ([], 0)
     resource.prlimit(scheduler.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     assert not missing(user, user.upload(data))

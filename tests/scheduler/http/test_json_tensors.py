@@ -1,5 +1,3 @@
-import asyncio
-import threading
 import tracemalloc
 from contextlib import suppress
 
@@ -11,8 +9,8 @@ from hypothesis import strategies as st
 
 from graphmill_models import arrays
 from graphmill_models.errors import InvalidInput
-from graphmill_models.tensors import ITEM_BYTES, Tensor
-from graphmill_scheduler.http.bodies import json_tensors, lists
+from graphmill_models.tensors import ITEM_BYTES
+from graphmill_scheduler.http.bodies import lists
 from tests.scheduler.http.scripted import session_of
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -29,7 +27,7 @@ def run(user, graph, x):
 def test_any_values_survive_json(dtype, shape, random):
     data = random.randbytes(int(np.prod(shape)) * ITEM_BYTES[dtype])
     data = bytes(byte & 1 for byte in data) if dtype == "bool" else data
-    values = msgspec.json.decode(lists.from_bytes(data, dtype, shape))
+    values = msgspec.json.decode(b"".join(lists.from_bytes(data, dtype, shape)))
     back = arrays.view(lists.to_tensor("x", values, dtype, shape).data, dtype, shape)
     with np.errstate(invalid="ignore"):
         assert np.array_equal(back, arrays.view(data, dtype, shape), equal_nan=True)
@@ -126,25 +124,18 @@ def test_a_job_that_outlasts_the_wait_is_collected_later(user):
 )
 def test_a_tensor_written_in_pieces_is_the_same_lists(shape):
     array = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
-    assert msgspec.json.decode(lists.from_bytes(array.tobytes(), "int32", shape)) == array.tolist()
+    text = b"".join(lists.from_bytes(array.tobytes(), "int32", shape))
+    assert msgspec.json.decode(text) == array.tolist()
 
 
 def test_writing_a_tensor_takes_memory_for_its_text_and_not_for_its_lists():
     tracemalloc.start()
     try:
-        lists.from_bytes(bytes(200_000), "uint8", (200_000, 1))
+        b"".join(lists.from_bytes(bytes(200_000), "uint8", (200_000, 1)))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert peak < 200_000 * 20
-
-
-def test_only_a_small_reply_is_written_on_the_event_loop(monkeypatch):
-    threads = []
-    monkeypatch.setattr(lists, "from_bytes", lambda **_: threads.append(threading.current_thread()))
-    for count in (1, 1000):
-        asyncio.run(json_tensors.write([Tensor("uint8", (1000,), bytes(1000))] * count))
-    assert threads.count(threading.current_thread()) == 1
 
 
 def test_lists_that_make_no_tensor_fail_alone_when_asked_to(user):

@@ -11,9 +11,16 @@ from graphmill_models.api.jobs import Item
 from graphmill_models.api.variables import Assign
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.signatures import Signature
-from graphmill_models.tensors import Digest, Output, Shape, Tensor, digest
-from graphmill_scheduler.http.bodies import lists
-from graphmill_scheduler.http.bodies.conversions import convert
+from graphmill_models.tensors import Digest, Output, Shape, Tensor
+from graphmill_scheduler.http.admission import Claim
+from graphmill_scheduler.http.bodies import lists, outlines
+from graphmill_scheduler.http.bodies.intake import TensorIntake
+from graphmill_scheduler.http.exchanges import Exchange
+from graphmill_scheduler.http.spools import Spool
+
+GAP = msgspec.Raw(b"\0")
+"""Stands for a tensor's lists. JSON holds this byte nowhere else."""
+_STRETCH_BYTES = 8 * limits.KIB
 
 _Place = tuple[type, dict[str, Any], dict[str, Any]]
 """A message's class, the message, and one of its mappings from names to tensors."""
@@ -26,26 +33,47 @@ class _Given(Struct, forbid_unknown_fields=True):
     blob: Digest | None = None
 
 
-async def write(reply: object) -> bytes:
+async def write(claim: Claim, reply: object, size: int) -> Spool:
     """With `{dtype, shape, data}` or `{dtype, shape, blob}` for each tensor."""
-    inline: list[dict[str, Any]] = []
-    message = _shown(reply, inline)
-
-    def encode() -> bytes:
-        for tensor in inline:
-            tensor["data"] = lists.from_bytes(**tensor)
-        return msgspec.json.encode(message) + b"\n"
-
-    return await convert(sum(len(tensor["data"]) for tensor in inline), encode)
+    return await fill(claim, *await claim.convert(size, _frame, reply))
 
 
-def _shown(value: Any, inline: list[dict[str, Any]]) -> Any:
+def _frame(reply: object) -> tuple[bytes, list[Tensor]]:
+    inline: list[Tensor] = []
+    return msgspec.json.encode(_shown(reply, inline)) + b"\n", inline
+
+
+async def fill(claim: Claim, frame: bytes, tensors: list[Tensor]) -> Spool:
+    """The text, with each tensor's lists in place of the next `GAP`."""
+
+    def pieces() -> Iterator[bytes]:
+        first, *rest = frame.split(bytes(GAP))
+        yield first
+        for tensor, after in zip(tensors, rest, strict=True):
+            yield from lists.from_bytes(tensor.data or b"", tensor.dtype, tensor.shape)
+            yield after
+
+    text, rest = Spool(), pieces()
+    size = len(frame) + sum(len(tensor.data or b"") for tensor in tensors)
+    while piece := await claim.convert(size, _next_stretch, rest):
+        await text.write(piece)
+    return text
+
+
+def _next_stretch(pieces: Iterator[bytes]) -> bytes:
+    stretch = bytearray()
+    while len(stretch) < _STRETCH_BYTES and (piece := next(pieces, None)) is not None:
+        stretch += piece
+    return bytes(stretch)
+
+
+def _shown(value: Any, inline: list[Tensor]) -> Any:
     match value:
         case Tensor(dtype, shape, None, blob):
             return {"dtype": dtype, "shape": shape, "blob": blob}
-        case Tensor(dtype, shape, bytes(data)):
-            inline.append({"dtype": dtype, "shape": shape, "data": data})
-            return inline[-1]
+        case Tensor(dtype, shape, bytes()):
+            inline.append(value)
+            return {"dtype": dtype, "shape": shape, "data": GAP}
         case Struct():
             return msgspec.structs.replace(value, **_shown(msgspec.structs.asdict(value), inline))
         case dict():
@@ -55,32 +83,46 @@ def _shown(value: Any, inline: list[dict[str, Any]]) -> Any:
     return value
 
 
-def read(
-    body: bytes, shape: inspect.StructType, signature: Signature | None, stow: bool
-) -> tuple[Any, list[Tensor]]:
-    """The request, and with `stow` the tensors that it names as blobs, for the caller to store."""
-    message, loose = msgspec.json.decode(body or b"{}"), []
-    for kind, owner, tensors in _places(shape, message):
+async def read(
+    call: Exchange, body: Spool, shape: inspect.StructType, signature: Signature | None
+) -> Any:
+    """The request. Its large tensors are stored, and it names them as blobs."""
+
+    def slots(message: Any) -> Iterator[tuple[dict[str, Any], str]]:
+        for *_, tensors in _places(shape, message):
+            for name, value in tensors.items():
+                yield (value, "data") if isinstance(value, dict) else (tensors, name)
+
+    claim, intake = call.claim, TensorIntake(call, stow=call.caller.role != "worker")
+    message = await outlines.decode(claim, body, body.size, _loads, slots)
+    for kind, owner, tensors in await claim.convert(body.size, list, _places(shape, message)):
         try:
-            tensors.update({name: _value(name, v, signature) for name, v in tensors.items()})
+            for name, value in tensors.items():
+                tensors[name] = await _value(intake, name, value, signature, kind is Assign)
         except InvalidInput as error:
             if not (kind is Item and message.get("invalid") == "fail"):
                 raise
             tensors.clear()
             owner["error"] = str(error)
-        for name, tensor in tensors.items() if stow else ():
-            data = tensor.data if isinstance(tensor, Tensor) else None
-            if data is not None and (kind is Assign or len(data) > limits.INLINE_BYTES):
-                loose.append(tensor)
-                tensors[name] = Tensor(tensor.dtype, tensor.shape, blob=digest(data))
-    return msgspec.convert(message, shape.cls), loose
+    return await claim.convert(body.size, msgspec.convert, message, shape.cls)
 
 
-def _value(name: str, value: object, signature: Signature | None) -> Any:
+def _loads(text: bytes) -> Any:
+    return msgspec.json.decode(text or b"{}")
+
+
+async def _value(
+    intake: TensorIntake, name: str, value: object, signature: Signature | None, as_blob: bool
+) -> Any:
     if isinstance(value, dict) and "job" in value:
         return _convert(name, value, Output)
     given = _convert(name, value, _Given) if isinstance(value, dict) else _Given(value)
-    return _tensor(name, given, given.dtype or _dtype(name, signature))
+    dtype = given.dtype or _dtype(name, signature)
+    if given.data is not UNSET and given.blob is None:
+        return await intake.from_lists(name, given.data, dtype, given.shape, as_blob)
+    if given.data is UNSET and given.blob and given.shape is not None:
+        return Tensor(dtype, given.shape, blob=given.blob)
+    raise InvalidInput(f"input {name!r} needs either data, or a shape and a blob")
 
 
 def _convert(name: str, value: object, kind: type[Any]) -> Any:
@@ -99,14 +141,6 @@ def _dtype(name: str, signature: Signature | None) -> str:
     raise InvalidInput(f"unknown input {name!r}; expected {[p.name for p in signature.inputs]}")
 
 
-def _tensor(name: str, given: _Given, dtype: str) -> Tensor:
-    if given.data is not UNSET and given.blob is None:
-        return lists.to_tensor(name, given.data, dtype, given.shape)
-    if given.data is UNSET and given.blob and given.shape is not None:
-        return Tensor(dtype, given.shape, blob=given.blob)
-    raise InvalidInput(f"input {name!r} needs either data, or a shape and a blob")
-
-
 def _places(
     shape: inspect.Type, value: Any, kind: type = dict, owner: Any = None
 ) -> Iterator[_Place]:
@@ -120,7 +154,8 @@ def _places(
         case inspect.DictType(), dict():
             for item in value.values():
                 yield from _places(shape.value_type, item, kind, owner)
-        case inspect.ListType(), list():
+        # A list that is too long will be refused, so it is not worth the walk.
+        case inspect.ListType(), list() if len(value) <= limits.JOBS_PER_REQUEST:
             for item in value:
                 yield from _places(shape.item_type, item, kind, owner)
         case inspect.UnionType(), _:

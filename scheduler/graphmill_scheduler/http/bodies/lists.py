@@ -25,47 +25,57 @@ _JSON_NAMES = {
 }
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 _CELLS_AT_ONCE = 16_384
-"""As Python's objects, values take up to hundreds of times their bytes."""
+"""As Python's objects, values take up to hundreds of times their bytes, and more for each axis."""
 
 
 def to_tensor(name: str, values: object, dtype: str, shape: Shape | None = None) -> Tensor:
     """Given a shape, `values` may be flat. A complex number is `[real, imaginary]`."""
     byte_size(dtype, shape or ())
-    pair = (2,) if dtype in _PARTS else ()
     try:
         cells = np.array(values, dtype=object)
     except ValueError:
         raise InvalidInput(f"input {name!r} holds lists of uneven length") from None
-    array = _cast(name, cells.reshape(-1), _PARTS.get(dtype, dtype))
+    data = _cast(name, cells.reshape(-1), _PARTS.get(dtype, dtype)).tobytes()
+    return Tensor(dtype, checked_shape(name, cells.shape, dtype, shape), data)
+
+
+def to_bytes(name: str, flat: list[Any], dtype: str) -> bytes:
+    return _cast(name, np.fromiter(flat, object, len(flat)), _PARTS.get(dtype, dtype)).tobytes()
+
+
+def checked_shape(name: str, nesting: Shape, dtype: str, shape: Shape | None) -> Shape:
+    """The shape of a tensor whose lists are nested so, which must be `shape` if that is given."""
+    pair = (2,) if dtype in _PARTS else ()
     if shape is None:
-        shape = cells.shape[: cells.ndim - len(pair)]
+        shape = nesting[: len(nesting) - len(pair)]
     due = math.prod(shape + pair)
-    if cells.size != due or (due and cells.ndim > 1 and cells.shape != shape + pair):
+    if math.prod(nesting) != due or (due and len(nesting) > 1 and nesting != shape + pair):
         raise InvalidInput(
             f"input {name!r} is {dtype}{list(shape)}, so its data must be {due} numbers, "
-            f"flat or nested as {list(shape + pair)}; got {list(cells.shape)}"
+            f"flat or nested as {list(shape + pair)}; got {list(nesting)}"
         )
-    return Tensor(dtype, shape, array.tobytes())
+    return shape
 
 
-def from_bytes(data: bytes, dtype: str, shape: Shape) -> msgspec.Raw:
-    """Nested lists, or one value for a scalar. An empty tensor is `[]`, whatever its shape."""
+def from_bytes(data: bytes, dtype: str, shape: Shape) -> Iterator[bytes]:
+    """Nested lists in pieces, or one value for a scalar. An empty tensor of any shape is `[]`."""
     if dtype in _PARTS:
         return from_bytes(data, _PARTS[dtype], (*shape, 2))
     array = arrays.view(data, dtype, shape)
-    return msgspec.Raw(b"".join(_pieces(array, dtype)) if array.size else b"[]")
+    return _pieces(array, dtype) if array.size else iter([b"[]"])
 
 
 def _pieces(array: Array, dtype: str) -> Iterator[bytes]:
-    if array.size <= _CELLS_AT_ONCE:
+    if array.size * array.ndim <= _CELLS_AT_ONCE:
         yield msgspec.json.encode(_values(array, dtype))
         return
-    rows = _CELLS_AT_ONCE // array[0].size
+    rows = _CELLS_AT_ONCE // (array[0].size * array.ndim)
     for start in range(0, len(array), rows or 1):
-        yield b"," if start else b"["
+        before = b"," if start else b"["
         if rows:
-            yield msgspec.json.encode(_values(array[start : start + rows], dtype))[1:-1]
+            yield before + msgspec.json.encode(_values(array[start : start + rows], dtype))[1:-1]
         else:
+            yield before
             yield from _pieces(array[start], dtype)
     yield b"]"
 

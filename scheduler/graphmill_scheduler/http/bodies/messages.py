@@ -8,17 +8,24 @@ import msgspec
 from msgspec import inspect
 from starlette.responses import Response
 
+from graphmill_models import limits
 from graphmill_models.api.routes import MSGPACK, ReplyT, RequestT, Route
 from graphmill_models.errors import InvalidInput
 from graphmill_scheduler.commands import graphs
-from graphmill_scheduler.http.bodies import json_tensors
-from graphmill_scheduler.http.bodies.conversions import convert
+from graphmill_scheduler.http.bodies import json_tensors, packed
 from graphmill_scheduler.http.exchanges import Exchange
+from graphmill_scheduler.http.spools import MEMORY_BYTES, Spool
 
 JSON = "application/json"
 
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 """What msgspec raises on bytes from anyone."""
+
+_UNCOUNTED_BYTES = 64 * limits.KIB
+_PACKED_TRIFLE = 16
+"""MessagePack is decoded so many times faster than JSON's tensors are."""
+_COPIES = 4
+"""Of a body's bytes: as they came, decoded, in their jobs' rows, and in the database's driver."""
 
 
 class RequestDecoder(Generic[RequestT]):
@@ -30,6 +37,7 @@ class RequestDecoder(Generic[RequestT]):
         self._type, self._shape, self._in_query = route.request, shape, route.method == "GET"
         self._lists = {f.name for f in shape.fields if isinstance(f.type, inspect.ListType)}
         self._has_signature = route.method == "POST" and "{graph}" in route.path
+        self._from_worker = route.role == "worker"
         self._msgpack = msgspec.msgpack.Decoder(route.request)
 
     async def read(self, exchange: Exchange) -> RequestT:
@@ -37,23 +45,28 @@ class RequestDecoder(Generic[RequestT]):
             if self._in_query:
                 return msgspec.convert(self._query(exchange), self._type, strict=False)
             body = await exchange.body()
-            if body and exchange.header(b"content-type").startswith(MSGPACK):
-                return self._msgpack.decode(body)
+            if body.size and exchange.header(b"content-type").startswith(MSGPACK):
+                return await self._packed(exchange, body)
             return await self._json(exchange, body)
         except UNREADABLE as error:
             raise unreadable(error) from None
 
-    async def _json(self, call: Exchange, body: bytes) -> RequestT:
-        signature, stow = None, call.caller.role != "worker"
+    async def _packed(self, call: Exchange, body: Spool) -> RequestT:
+        claim = call.claim
+        if body.size > _UNCOUNTED_BYTES:
+            values = 0 if self._from_worker else await packed.count_values(claim, body)
+            await claim.take(_COPIES * body.size + packed.VALUE_BYTES * values)
+        data = await body.read()
+        if self._from_worker:
+            return self._msgpack.decode(data)
+        return await claim.convert(body.size / _PACKED_TRIFLE, self._msgpack.decode, data)
+
+    async def _json(self, call: Exchange, body: Spool) -> RequestT:
+        signature = None
         if self._has_signature:
             graph = await call.read(graphs.describe, call.tenant, call.session, call.graph)
             signature = graph.signature
-        request: RequestT
-        request, loose = await convert(
-            len(body), json_tensors.read, body, self._shape, signature, stow
-        )
-        for tensor in loose:
-            await call.services.blobs.stow(call.tenant, tensor, always=True)
+        request: RequestT = await json_tensors.read(call, body, self._shape, signature)
         return request
 
     def _query(self, exchange: Exchange) -> dict[str, str | list[str]]:
@@ -82,6 +95,19 @@ def respond(
 
 
 async def respond_with_tensors(exchange: Exchange, reply: object) -> Response:
-    if MSGPACK in exchange.header(b"accept"):
-        return respond(exchange, reply)
-    return Response(await json_tensors.write(reply), media_type=JSON)
+    data, wants_json = msgspec.msgpack.encode(reply), MSGPACK not in exchange.header(b"accept")
+    if (size := len(data)) <= MEMORY_BYTES and not wants_json:
+        return Response(data, media_type=MSGPACK)
+    body, claim = Spool(), exchange.claim
+    if size > MEMORY_BYTES:
+        # It waits on disk for its reader, or for the memory in which to become JSON.
+        kind, reply = type(reply), None
+        await body.write(data)
+        del data
+        claim.give_back()
+        if not wants_json:
+            return await body.response({"Content-Type": MSGPACK})
+        await claim.take(_COPIES * size)
+        reply = await claim.pace(msgspec.msgpack.Decoder(kind).decode, await body.read())
+    text = await json_tensors.write(claim, reply, size)
+    return await text.response({"Content-Type": JSON})

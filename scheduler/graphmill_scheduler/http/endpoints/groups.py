@@ -31,6 +31,7 @@ async def seal_group(call: Exchange, request: api.SealGroup) -> api.GroupInfo:
 
 @endpoints.serve(api.READ_GROUP)
 async def read_group(call: Exchange, request: api.ReadGroup) -> api.GroupResults:
+    call.claim.rest()
     return await call.services.waiters.follow(
         "ended",
         call.tenant,

@@ -19,6 +19,7 @@ async def accepted(call: Exchange, ids: list[str], wait: float = 0) -> api.Accep
     numbers = [int(public_id, 16) for public_id in ids]
     call.services.waiters.expect(call.tenant, numbers)
     if wait:
+        call.claim.rest(len(ids))
         # The jobs are durable, so a refusal now would only tempt the caller to submit them again.
         with suppress(NotFound, Unavailable):
             return api.Accepted(
@@ -43,6 +44,7 @@ async def submit(call: Exchange, request: api.Submit) -> api.Accepted:
     except Error as error:
         await _discard_refused(call, request.draft, error)
         raise
+    request.items.clear()  # The wait may be long.
     return await accepted(call, ids, request.wait)
 
 
@@ -73,6 +75,7 @@ async def build(call: Exchange, request: api.SubmitBuild) -> api.Accepted:
 @endpoints.serve(api.SUBMIT_OP)
 async def submit_op(call: Exchange, request: api.SubmitOp) -> api.Accepted:
     ids = await call.write(submissions.op, call.tenant, call.session, request)
+    request.item.inputs.clear()  # The wait may be long.
     return await accepted(call, ids, request.wait)
 
 
@@ -84,6 +87,7 @@ async def retry(call: Exchange, request: api.Retry) -> api.Accepted:
 @endpoints.serve(api.AWAIT)
 async def await_results(call: Exchange, request: api.Await) -> api.Results:
     waiters, numbers = call.services.waiters, list(map(job_number, request.ids))
+    call.claim.rest(len(numbers))
     return api.Results(await waiters.results(call.tenant, numbers, request.wait, request.until))
 
 
@@ -94,6 +98,7 @@ async def follow_finished(call: Exchange, request: api.ReadFeed) -> api.Jobs:
         request.after = page.next
         return page
 
+    call.claim.rest()
     waiters = call.services.waiters
     return await waiters.follow(
         "ended", call.tenant, request.session, request.wait, read, lambda page: page.jobs

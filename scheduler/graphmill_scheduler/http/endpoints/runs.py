@@ -52,6 +52,7 @@ GET_ANSWER = Route("GET", JOB + "/result", ReadAnswer, Answer, "Get a job's outp
 async def run(call: Exchange, request: RunJob) -> Answer:
     submit = Submit([Item(request.inputs, request.key)], request.options)
     [job] = await call.write(submissions.submit, call.tenant, call.session, call.graph, submit)
+    request.inputs.clear()  # The wait may be long.
     ended = (await accepted(call, [job], request.wait)).results
     try:
         return await _answer(call, job, ended)
@@ -68,6 +69,7 @@ async def get_answer(call: Exchange, request: ReadAnswer) -> Answer:
 
 
 async def _ended(call: Exchange, job: str, wait: float) -> list[Result]:
+    call.claim.rest()
     return await call.services.waiters.results(call.tenant, [job_number(job)], wait)
 
 
@@ -77,5 +79,7 @@ async def _answer(call: Exchange, job: str, ended: list[Result]) -> Answer:
         if not status.ended:
             return Answer(job, status, {}, None)
     [result] = ended or await _ended(call, job, 0)
+    in_blobs = sum(tensor.nbytes for tensor in result.outputs.values() if tensor.blob)
+    await call.claim.take(3 * min(in_blobs, INLINED_BYTES))
     outputs = await call.services.blobs.inline(call.tenant, result.outputs, INLINED_BYTES)
     return Answer(job, result.status, outputs, result.error)

@@ -39,6 +39,7 @@ async def submit_command(call: Exchange, request: api.SubmitCommand) -> Accepted
 
 @endpoints.serve(api.EVENTS)
 async def follow_events(call: Exchange, request: api.ReadEvents) -> api.Events:
+    call.claim.rest()
     return await call.services.waiters.follow(
         "events",
         call.tenant,

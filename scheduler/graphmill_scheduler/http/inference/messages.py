@@ -12,8 +12,12 @@ from graphmill_models.errors import InvalidInput
 from graphmill_models.ids import Text
 from graphmill_models.options import JobOptions
 from graphmill_models.tensors import ITEM_BYTES, Shape, Tensor, Tensors, byte_size
-from graphmill_scheduler.http.bodies import lists
+from graphmill_scheduler.http.bodies import json_tensors, outlines
+from graphmill_scheduler.http.bodies.intake import TensorIntake
+from graphmill_scheduler.http.bodies.long_lists import LongList
 from graphmill_scheduler.http.bodies.messages import unreadable
+from graphmill_scheduler.http.exchanges import Exchange
+from graphmill_scheduler.http.spools import Spool
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"
@@ -46,7 +50,7 @@ class _Input(Struct):
     name: _Unicode
     shape: Shape
     datatype: str
-    data: list[Any] | None = None
+    data: Any = None
     parameters: _TensorParameters = _TensorParameters()
 
 
@@ -93,34 +97,43 @@ class Inference(Struct):
         return {name: default if binary is None else binary for name, binary in choices.items()}
 
 
-def parse(body: bytes, header_length: str) -> tuple[Inference, Tensors]:
+async def parse(call: Exchange, body: Spool) -> tuple[Inference, Tensors]:
+    """Large tensors are stored, and come back as blobs."""
+    header_length = call.header(HEADER_LENGTH.lower().encode())
     try:
-        split = int(header_length or len(body))
+        split = int(header_length or body.size)
     except ValueError:
         split = -1
-    if not 0 <= split <= len(body):
-        raise InvalidInput(f"{HEADER_LENGTH} must be 0 to {len(body)}; got {header_length!r}")
+    if not 0 <= split <= body.size:
+        raise InvalidInput(f"{HEADER_LENGTH} must be 0 to {body.size}; got {header_length!r}")
     try:
         # Triton's clients write NaN bare, which is not JSON, and which only this parser takes.
-        request = msgspec.convert(json.loads(body[:split]), Inference)
-    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        message = await outlines.decode(call.claim, body, split, json.loads, _slots)
+        request = await call.claim.convert(split, msgspec.convert, message, Inference)
+        return request, await _tensors(TensorIntake(call), request.inputs, body, split)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise unreadable(error) from None
-    return request, _tensors(request.inputs, memoryview(body)[split:])
 
 
-def _tensors(inputs: list[_Input], binary: memoryview) -> Tensors:
+def _slots(message: Any) -> list[tuple[dict[str, Any], str]]:
+    inputs = message.get("inputs") if isinstance(message, dict) else None
+    listed = inputs if isinstance(inputs, list) else []
+    return [(given, "data") for given in listed if isinstance(given, dict)]
+
+
+async def _tensors(intake: TensorIntake, inputs: list[_Input], body: Spool, at: int) -> Tensors:
     tensors = {}
     for given in inputs:
         if given.name in tensors:
             raise InvalidInput(f"input {given.name!r} is given twice")
-        size = given.parameters.binary_data_size or 0
-        tensors[given.name], binary = _tensor(given, binary[:size]), binary[size:]
-    if binary:
-        raise InvalidInput(f"the body has {len(binary)} bytes that belong to no input")
+        tensors[given.name] = await _tensor(intake, given, body, at)
+        given.data, at = None, at + (given.parameters.binary_data_size or 0)
+    if at < body.size:
+        raise InvalidInput(f"the body has {body.size - at} bytes that belong to no input")
     return tensors
 
 
-def _tensor(given: _Input, binary: memoryview) -> Tensor:
+async def _tensor(intake: TensorIntake, given: _Input, body: Spool, at: int) -> Tensor:
     name, size = given.name, given.parameters.binary_data_size
     if (dtype := _DTYPES.get(given.datatype)) is None:
         raise InvalidInput(
@@ -130,33 +143,48 @@ def _tensor(given: _Input, binary: memoryview) -> Tensor:
     if (size is None) == (given.data is None):
         raise InvalidInput(f"input {name!r} needs either data or binary_data_size")
     if size is None:
-        return lists.to_tensor(name, given.data, dtype, given.shape)
-    if not (due := byte_size(dtype, given.shape)) == size == len(binary):
+        if not isinstance(given.data, list | LongList):
+            raise InvalidInput(f"input {name!r} takes an array as its data")
+        return await intake.from_lists(name, given.data, dtype, given.shape)
+    if not (due := byte_size(dtype, given.shape)) == size <= body.size - at:
         raise InvalidInput(
             f"input {name!r} is {given.datatype}{list(given.shape)}, which takes {due} bytes; "
-            f"got a binary_data_size of {size}, and {len(binary)} bytes"
+            f"got a binary_data_size of {size}, and {min(size, body.size - at)} bytes"
         )
-    return Tensor(dtype, given.shape, bytes(binary))
+    return await intake.from_bytes(dtype, given.shape, body, at)
 
 
-def response(
-    model: str, request: Inference, job: str, outputs: Tensors
-) -> tuple[bytes, dict[str, str]]:
-    """The body and its headers. The outputs hold their data."""
-    described, binary = [], []
-    for name, as_binary in request.wanted(outputs).items():
-        dtype, shape, data = outputs[name].dtype, outputs[name].shape, outputs[name].data or b""
-        output: dict[str, object] = {"name": name, "datatype": DATATYPES[dtype], "shape": shape}
-        if as_binary:
-            output["parameters"] = {"binary_data_size": len(data)}
-            binary.append(data)
-        else:
-            output["data"] = lists.from_bytes(data, dtype, (math.prod(shape),))
-        described.append(output)
+async def response(
+    call: Exchange, request: Inference, job: str, outputs: Tensors
+) -> tuple[Spool, dict[str, str]]:
+    """The body and its headers. Binary outputs pass from their blobs in pieces."""
+    wanted, blobs = request.wanted(outputs), call.services.blobs
+    described = []
+    for name, as_binary in wanted.items():
+        tensor = outputs[name]
+        output = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
+        binary = {"parameters": {"binary_data_size": tensor.nbytes}}
+        described.append(output | (binary if as_binary else {"data": json_tensors.GAP}))
     message: dict[str, object] = {} if request.id is None else {"id": request.id}
-    message |= {"model_name": model, "model_version": VERSION, "parameters": {"job": job}}
-    header = msgspec.json.encode(message | {"outputs": described})
-    if not binary:
-        return header, {"Content-Type": "application/json"}
-    headers = {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(header))}
-    return b"".join([header, *binary]), headers
+    message |= {"model_name": call.path["model"], "model_version": VERSION}
+    frame = msgspec.json.encode(message | {"parameters": {"job": job}, "outputs": described})
+    body = await _header(call, frame, {n: outputs[n] for n in wanted if not wanted[n]})
+    call.claim.give_back()
+    if not any(wanted.values()):
+        return body, {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(body.size)}
+    for tensor in (outputs[name] for name in wanted if wanted[name]):
+        if tensor.blob:
+            async for piece in (await blobs.download(call.tenant, tensor.blob))[1]:
+                await body.write(piece)
+        else:
+            await body.write(tensor.data or b"")
+    return body, headers
+
+
+async def _header(call: Exchange, frame: bytes, held: Tensors) -> Spool:
+    size = sum(tensor.nbytes for tensor in held.values())
+    await call.claim.take(2 * size)
+    loaded = await call.services.blobs.inline(call.tenant, held, size)
+    flat = [Tensor(t.dtype, (math.prod(t.shape),), t.data) for t in loaded.values()]
+    return await json_tensors.fill(call.claim, frame, flat)

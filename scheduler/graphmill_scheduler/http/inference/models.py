@@ -15,10 +15,9 @@ from graphmill_models.api.sessions import GraphInfo, ListSessions
 from graphmill_models.errors import Error, InvalidInput, NotFound, Unavailable
 from graphmill_models.graph.signatures import Port
 from graphmill_models.ids import check_name, job_number
-from graphmill_models.tensors import Output, Tensor, Tensors
+from graphmill_models.tensors import Tensors
 from graphmill_scheduler.commands import graphs
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.http.bodies.conversions import convert
 from graphmill_scheduler.http.bodies.messages import respond
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
@@ -130,36 +129,29 @@ async def model_config(call: Exchange) -> Response:
 @_of_model("POST", "/infer")
 async def infer(call: Exchange) -> Response:
     model, statistics, start = _model(call), call.services.statistics, time.monotonic()
-    request, inputs = await _read(call)
-    job = await _submit(call, model, request, inputs)
+    request, job, rows = await _accept(call, model)
+    call.claim.rest()
     result = await _outcome(call, job, keep=request.parameters.key is not None)
     if result.error:
         statistics.failed(model, time.monotonic() - start)
         raise InvalidInput(result.error.error)
-    outputs = await _outputs(call, request, result)
-    size = sum(tensor.nbytes for tensor in outputs.values())
-    body, headers = await convert(
-        size, messages.response, call.path["model"], request, job, outputs
-    )
+    body, headers = await messages.response(call, request, job, _outputs(request, result))
     body, encoding = await encodings.compressed(body, call.header(b"accept-encoding"))
-    rows = next((tensor.shape[0] for tensor in inputs.values() if tensor.shape), 1)
     await statistics.succeeded(model, time.monotonic() - start, job, rows)
-    return Response(body, headers=headers | encoding)
+    return await body.response(headers | encoding)
 
 
-async def _read(call: Exchange) -> tuple[Inference, Tensors]:
-    body, encoding = await call.body(), call.header(b"content-encoding")
-    header_length = call.header(messages.HEADER_LENGTH.lower().encode())
-    return await convert(
-        limits.REQUEST_BYTES if encoding else len(body),
-        lambda: messages.parse(encodings.decompressed(body, encoding), header_length),
-    )
+async def _accept(call: Exchange, model: Model) -> tuple[Inference, str, int]:
+    """The request without its data, its job, and how many rows that has."""
+    encoding = call.header(b"content-encoding")
+    body = await encodings.decompressed(call.claim, await call.body(), encoding)
+    request, inputs = await messages.parse(call, body)
+    rows = next((tensor.shape[0] for tensor in inputs.values() if tensor.shape), 1)
+    return request, await _submit(call, model, request, inputs), rows
 
 
 async def _submit(call: Exchange, model: Model, request: Inference, inputs: Tensors) -> str:
-    stow = call.services.blobs.stow
-    held: dict[str, Tensor | Output] = {n: await stow(call.tenant, t) for n, t in inputs.items()}
-    item = Item(held, request.parameters.key)
+    item = Item({**inputs}, request.parameters.key)
 
     def submit(tx: Transaction) -> list[str]:
         if request.outputs:
@@ -202,7 +194,7 @@ async def _wait(call: Exchange, number: int, seconds: float) -> Result | None:
     return ended[0] if ended else None
 
 
-async def _outputs(call: Exchange, request: Inference, result: Result) -> Tensors:
+def _outputs(request: Inference, result: Result) -> Tensors:
     wanted = request.wanted(result.outputs)
     held = {name: result.outputs[name] for name in wanted}
     as_json = sum(held[name].nbytes for name, binary in wanted.items() if not binary)
@@ -211,7 +203,7 @@ async def _outputs(call: Exchange, request: Inference, result: Result) -> Tensor
             f"a response holds at most {limits.size_text(OUTPUT_BYTES)} of outputs, and "
             f"{limits.size_text(JSON_OUTPUT_BYTES)} as JSON; fetch /v1/jobs/{result.id}/result"
         )
-    return await call.services.blobs.inline(call.tenant, held, OUTPUT_BYTES)
+    return held
 
 
 async def _statistics(call: Exchange, models: list[Model]) -> Response:
