@@ -73,8 +73,8 @@ async def _services(settings: SchedulerSettings) -> AsyncIterator[Services]:
         monitor = stack.enter_context(closing(Monitor(commits, settings.otel_endpoint)))
         stored_tokens = await commits.read(tenants.any_token)
         authenticator = Authenticator(commits, settings.token, stored_tokens)
-        for chore in (Sweeper(commits, settings).run(), authenticator.watch()):
-            stack.callback(asyncio.create_task(chore).cancel)
+        for routine in (Sweeper(commits, settings).run(), authenticator.watch()):
+            stack.callback(asyncio.create_task(routine).cancel)
         statistics = InferenceStatistics(commits)
         yield Services(
             settings, commits, waiters, blobs, tickets, authenticator, statistics, monitor

@@ -80,6 +80,9 @@ SESSIONS = Table(
     *required(Int, "manifest", "formats", "queued", "running", "ops", "served"),
     *required(Int, "version", "last_write", "saved_write", "unsaved", "replay_failures"),
     *required(Boolean, "paused", "save_due", "unsettled"),
+    *required(Boolean, "marking", default="false"),
+    *required(Int, "reserved", default="0"),
+    *optional(Int, "last_cursor"),
     Index("sessions_by_name", "tenant", "name", unique=True),
     partial("sessions_wanting", "wants_pool", "wants_memory", where="demand IS NOT NULL"),
     partial("sessions_at_home", "home", where="home IS NOT NULL"),
@@ -259,7 +262,7 @@ FINGERPRINTS = Table(
     Index("fingerprints_by_place", "group_id", "place", unique=True),
 )
 
-# The items that one request added to a draft. They are not jobs yet.
+# The items that one request added to a draft. Once they are jobs, it keeps only their ids.
 DRAFTS = Table(
     "drafts",
     metadata,
@@ -267,8 +270,19 @@ DRAFTS = Table(
     *required(Int, "session", "start", "size"),
     *required(Text, "name"),
     *required(Double, "sent_at"),
-    *required(LargeBinary, "body"),
+    *optional(Text, "submit"),
+    *optional(LargeBinary, "jobs", "body"),
     Index("drafts_by_name", "session", "name", "start", unique=True),
+)
+
+# Work that was too much for the commit that began it.
+CHORES = Table(
+    "chores",
+    metadata,
+    key(),
+    *required(Text, "tenant"),
+    *required(LargeBinary, "body"),
+    Index("chores_in_order", "tenant", "id"),
 )
 
 WORKERS = Table(

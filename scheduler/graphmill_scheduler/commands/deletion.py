@@ -77,7 +77,8 @@ def purge(tx: Transaction, limit: int) -> int:
 def _purge_jobs(tx: Transaction, session: Session, limit: int) -> int:
     cursors = dict(tx.tuples(_OLDEST_JOBS, session=session.id, limit=limit))
     numbers = list(cursors)
-    needed_elsewhere = [job for job in results.jobs(tx, numbers) if job.chained]
+    # One that has ended has handed on its own outcome, or left a chore that will.
+    needed_elsewhere = [j for j in results.jobs(tx, numbers) if j.chained and not cursors[j.id]]
     endings.end(tx, chains.feed(tx, [Ending.cancelled(job) for job in needed_elsewhere]))
     chains.unlink(tx, numbers)
     retention.drop_tensors(tx, cursors)

@@ -85,7 +85,7 @@ def remove(tx: Transaction, tenant: str, name: str, graph_name: str) -> None:
     session = sessions.find(tx, tenant, name)
     graph = sessions.find_graph(tx, session, graph_name)
     _retire(tx, session, graph)
-    events.drop_summaries(tx, session, graph_name)
+    events.drop_summaries(tx, tenant, events.DropSummaries(session.id, graph_name, tx.serial))
     tx.delete(graph)
 
 

@@ -47,6 +47,8 @@ class Effects:
     """Workers whose queues can go."""
     announced: set[SessionName] = field(default_factory=set)
     """Sessions with a new event, or a group newly sealed."""
+    unfinished: bool = False
+    """A chore was left for later commits."""
     garbage: list[str] = field(default_factory=list)
     """Locations to delete from the blob store."""
     deleted: set[str] = field(default_factory=set)
@@ -60,6 +62,7 @@ class Effects:
         self.nudged |= later.nudged
         self.departed |= later.departed
         self.announced |= later.announced
+        self.unfinished |= later.unfinished
         self.garbage += later.garbage
         self.deleted |= later.deleted
         self.expired |= later.expired

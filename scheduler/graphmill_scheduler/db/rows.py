@@ -78,6 +78,12 @@ class Session(Row):
     """Its latest task, so that sessions of equal priority take turns."""
     unsettled: bool = False
     """It had more to do than one transaction should; a sweep carries on."""
+    marking: bool = False
+    """Some of its queued writers are not yet marked as barriers, so nothing may start."""
+    reserved: int = 0
+    """The items of accepted drafts that have yet to become jobs."""
+    last_cursor: int | None = 0
+    """That of its latest job to end. None in a session from 0.1.0, until another ends."""
 
     @property
     def saved_version(self) -> int:

@@ -9,6 +9,7 @@ A statement therefore sees all that the transaction has done, and no caller ever
 not work the other way: a row in memory does not see an UPDATE of its table.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
@@ -57,6 +58,8 @@ class Transaction:
         self.effects = Effects()
         self.changed_sessions: set[int] = set()
         """Those whose next step may have changed."""
+        self.spent: Counter[str] = Counter()
+        """How much of its allowance for `chores` each tenant has used."""
         self._driver, self._cursor, self._savepoints = driver, cursor, savepoints
         self._rows = HeldRows()
         self._keys_by_name: dict[tuple[type[Row], Any, str], Any] = {}

@@ -11,11 +11,10 @@ from graphmill_models.sql.tables import (
 from graphmill_models.tensors import blob_sizes
 from graphmill_scheduler.db.packing import pack, storable, unpack
 from graphmill_scheduler.db.rows import Ending, Graph, Job, Revision, Session, Task, Worker
-from graphmill_scheduler.db.statements import Statement, among, given, param, params
+from graphmill_scheduler.db.statements import Statement, among, given, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import deaths, leases
-from graphmill_scheduler.jobs import endings, results
-from graphmill_scheduler.jobs.queues import UNENDED
+from graphmill_scheduler.jobs import endings, results, writers
 from graphmill_scheduler.policy import slices
 from graphmill_scheduler.sessions import checkpoints, definitions, events, variables
 from graphmill_scheduler.tenants import blobs
@@ -25,12 +24,6 @@ _COST_MEMORY = 0.7
 
 _LAST_LEASES = Statement(select(*JOBS.c["task", "worker", "status"]).where(among(JOBS.c.id, "ids")))
 _NOTE_VERSION_SEEN = Statement(update(JOBS).where(given(JOBS.c.id)).values(params("version")))
-_MAKE_BARRIERS = Statement(
-    update(JOBS)
-    .where(given(JOBS.c.session, JOBS.c.revision), JOBS.c.kind == "run", UNENDED)
-    .where(JOBS.c.id > param("revision"))
-    .values(barrier=True)
-)
 
 
 def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
@@ -138,7 +131,7 @@ def _classify(tx: Transaction, session: Session, revision: Revision, written: li
     revision.writes, revision.written = bool(written), pack(written)
     if written:
         variables.mark_written(tx, session, written)
-        tx.run(_MAKE_BARRIERS, session=session.id, revision=revision.id)
+        writers.mark(tx, writers.Mark(session.id, revision.id, after=revision.id, last=tx.serial))
 
 
 def _commit_writes(tx: Transaction, session: Session, task: Task, ended: list[Ending]) -> None:

@@ -3,10 +3,11 @@
 A job's `blocked` counts what it still waits for. It is leased only at zero.
 """
 
-from typing import Any
+import math
+from collections import defaultdict
 
 from msgspec.structs import asdict, replace
-from sqlalchemy import and_, delete, func, select, update
+from sqlalchemy import and_, delete, exists, func, select, update
 
 from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import InvalidInput
@@ -27,12 +28,23 @@ from graphmill_scheduler.jobs import results
 from graphmill_scheduler.jobs.queues import UNENDED
 from graphmill_scheduler.policy.inputs import InputChecker
 from graphmill_scheduler.sessions import definitions
-from graphmill_scheduler.tenants import blobs
+from graphmill_scheduler.tenants import blobs, chores
+from graphmill_scheduler.tenants.chores import Chore
+
+_BYTES_A_ROW = 1024
+"""Each job that takes an inline output gets a copy. So many bytes cost about what a row does."""
 
 _LINKS_OF = Statement(select(LINKS.c.needs).where(among(LINKS.c.job, "ids")))
 _UNLINK = Statement(delete(LINKS).where(among(LINKS.c.job, "ids")))
-_TAKE_LINKS_TO = Statement(
-    delete(LINKS).where(given(LINKS.c.needs)).returning(LINKS.c.job, LINKS.c.input, LINKS.c.output)
+_AWAITED = Statement(
+    select(JOBS.c.id).where(among(JOBS.c.id, "ids"), exists().where(LINKS.c.needs == JOBS.c.id))
+)
+_TAKERS = Statement(select(LINKS.c.job).where(given(LINKS.c.needs)).limit(param("limit")))
+# The `+ 0` keeps the planner from reading every link to the job.
+_TAKE_LINKS = Statement(
+    delete(LINKS)
+    .where(among(LINKS.c.job, "ids"), LINKS.c.needs + 0 == param("needs"))
+    .returning(LINKS.c.job, LINKS.c.input, LINKS.c.output)
 )
 _MARK_CHAINED = Statement(update(JOBS).where(among(JOBS.c.id, "ids")).values(chained=True))
 _SET_INPUTS = Statement(update(INPUTS).where(given(INPUTS.c.job)).values(params("body")))
@@ -44,7 +56,6 @@ _NOTE_SUPPLIED = Statement(
 )
 
 _in_stream = and_(given(JOBS.c.session, JOBS.c.stream), JOBS.c.stream.is_not(None), UNENDED)
-_ahead_in_stream = and_(_in_stream, JOBS.c.id < param("id"))
 _first_in_stream = select(func.min(JOBS.c.id)).where(_in_stream).correlate(None)
 _FIRST_IN_STREAM = Statement(_first_in_stream)
 _RELEASE_FIRST_IN_STREAM = Statement(
@@ -52,21 +63,17 @@ _RELEASE_FIRST_IN_STREAM = Statement(
     .where(JOBS.c.behind, JOBS.c.id == _first_in_stream.scalar_subquery())
     .values(behind=False, blocked=JOBS.c.blocked - 1, worker=param("worker"))
 )
-_PLACES_IN_STREAMS = Statement(
-    select(*JOBS.c["session", "stream", "id"]).where(among(JOBS.c.id, "ids"), JOBS.c.behind)
-)
-_PRIORITY_JUST_AHEAD = Statement(
-    select(JOBS.c.priority).where(_ahead_in_stream).order_by(JOBS.c.id.desc()).limit(1)
-)
 
-_raise_priority = (
-    update(JOBS)
-    .where(JOBS.c.priority < param("priority"))
-    .values(params("priority"))
-    .returning(JOBS.c.id, JOBS.c.session)
-)
-_RAISE = Statement(_raise_priority.where(among(JOBS.c.id, "ids"), UNENDED))
-_RAISE_AHEAD_IN_STREAM = Statement(_raise_priority.where(_ahead_in_stream))
+
+class Feed(Chore):
+    """Jobs still wait for this ended one. It has its own copy, since the result may expire."""
+
+    outcome: Outcome
+    worker: str | None
+
+    @classmethod
+    def of(cls, ending: Ending) -> "Feed":
+        return cls(replace(ending.outcome, dump=None, profile=None), ending.job.worker)
 
 
 def check(tx: Transaction, tenant: str, name: str, reference: Output) -> Job:
@@ -96,7 +103,8 @@ def link(tx: Transaction, number: int, needs: dict[str, tuple[Job, str]]) -> lis
     for job in earlier.values():
         if Status(job.status).ended:
             expired = Outcome(job.id, "failed", error=results.expiry(f"job {job_id(job.id)}"))
-            if endings := _feed(tx, Ending(job, results.outcome(tx, job.id) or expired)):
+            source = Feed(results.outcome(tx, job.id) or expired, job.worker)
+            if endings := _feed(tx, source, [number]):
                 return endings
     return []
 
@@ -115,29 +123,6 @@ def stream_is_busy(tx: Transaction, session: int, stream: str) -> bool:
     return tx.value(_FIRST_IN_STREAM, session=session, stream=stream) is not None
 
 
-def pass_on_priority(tx: Transaction, numbers: list[int], priority: int) -> None:
-    """All that these new jobs wait for becomes at least as urgent as they are."""
-    while numbers:
-        ahead = _raise_streams(tx, numbers, priority)
-        numbers = _raise(tx, _RAISE, priority, ids=needed_by(tx, numbers + ahead))
-
-
-def _raise_streams(tx: Transaction, numbers: list[int], priority: int) -> list[int]:
-    """Priority never rises along a stream, so the job just ahead speaks for all before it."""
-    raised = []
-    for session, stream, number in tx.tuples(_PLACES_IN_STREAMS, ids=numbers):
-        place = {"session": session, "stream": stream, "id": number}
-        if (found := tx.value(_PRIORITY_JUST_AHEAD, **place)) is not None and found < priority:
-            raised += _raise(tx, _RAISE_AHEAD_IN_STREAM, priority, **place)
-    return raised
-
-
-def _raise(tx: Transaction, statement: Statement, priority: int, **values: Any) -> list[int]:
-    raised = tx.tuples(statement, priority=priority, **values)
-    tx.changed_sessions.update(session for _, session in raised)
-    return [number for number, _ in raised]
-
-
 def unblock(tx: Transaction, endings: list[Ending]) -> list[Ending]:
     """Moves on the jobs that waited for these, and gives the endings of those that cannot."""
     if waited := [ending.job.id for ending in endings if ending.job.blocked]:
@@ -148,17 +133,37 @@ def unblock(tx: Transaction, endings: list[Ending]) -> list[Ending]:
     return feed(tx, [ending for ending in endings if ending.job.chained])
 
 
-def feed(tx: Transaction, sources: list[Ending]) -> list[Ending]:
-    unable = {ending.job.id: ending for source in sources for ending in _feed(tx, source)}
+def feed(tx: Transaction, ended: list[Ending]) -> list[Ending]:
+    """Hands these jobs' outputs on, and gives the endings of the jobs that cannot take them."""
+    awaited = set(tx.column(_AWAITED, ids=[e.job.id for e in ended])) if ended else ()
+    sources = [(tx.need(Session, e.job.session).tenant, e) for e in ended if e.job.id in awaited]
+    unable = {
+        ending.job.id: ending
+        for tenant, source in sources
+        for ending in feed_some(tx, tenant, Feed.of(source))
+    }
+    for tenant in {tenant for tenant, _ in sources}:
+        chores.spend(tx, tenant, chores.ROUND_COST)
     return list(unable.values())
 
 
-def _feed(tx: Transaction, source: Ending) -> list[Ending]:
-    """Hands an ended job's outputs to the jobs that take them."""
-    wanted: dict[int, dict[str, str]] = {}
-    for number, name, output in tx.tuples(_TAKE_LINKS_TO, needs=source.job.id):
-        wanted.setdefault(number, {})[name] = output
-    unable, source_id, outcome = [], job_id(source.job.id), source.outcome
+def feed_some(tx: Transaction, tenant: str, source: Feed) -> list[Ending]:
+    """Those that the allowance does not reach keep their links, and so stay blocked."""
+    outputs = source.outcome.outputs.values()
+    cost = chores.JOB_COST + sum(len(tensor.data or b"") for tensor in outputs) // _BYTES_A_ROW
+    limit = math.ceil(chores.allowance(tx, tenant) / cost)
+    takers = tx.column(_TAKERS, needs=source.outcome.id, limit=limit) if limit else []
+    chores.spend(tx, tenant, cost * len(takers))
+    if len(takers) == limit:
+        chores.leave(tx, tenant, source, outputs)
+    return _feed(tx, source, takers) if takers else []
+
+
+def _feed(tx: Transaction, source: Feed, takers: list[int]) -> list[Ending]:
+    outcome, wanted = source.outcome, defaultdict[int, dict[str, str]](dict)
+    for number, name, output in tx.tuples(_TAKE_LINKS, needs=outcome.id, ids=takers):
+        wanted[number][name] = output
+    unable, source_id = [], job_id(outcome.id)
     for job in results.jobs(tx, list(wanted)):
         if tx.need(Session, job.session).state == "deleted":
             continue
@@ -177,10 +182,10 @@ def _feed(tx: Transaction, source: Ending) -> list[Ending]:
     return unable
 
 
-def _supply(tx: Transaction, job: Job, source: Ending, outputs: dict[str, str]) -> None:
+def _supply(tx: Transaction, job: Job, source: Feed, outputs: dict[str, str]) -> None:
     supplied: dict[str, Tensor] = {}
     for name, output in outputs.items():
-        origin = Output(job_id(source.job.id), output)
+        origin = Output(job_id(source.outcome.id), output)
         if output not in source.outcome.outputs:
             raise InvalidInput(_no_output(origin, list(source.outcome.outputs)))
         supplied[name] = replace(source.outcome.outputs[output], origin=origin)
@@ -191,9 +196,7 @@ def _supply(tx: Transaction, job: Job, source: Ending, outputs: dict[str, str]) 
     size = InputChecker(definition).measure(work.inputs)
     tx.run(_SET_INPUTS, job=job.id, body=pack(work))
     blobs.keep(tx, tx.need(Session, job.session).tenant, job.id, supplied.values())
-    tx.run(
-        _NOTE_SUPPLIED, **asdict(size), id=job.id, supplied=len(supplied), worker=source.job.worker
-    )
+    tx.run(_NOTE_SUPPLIED, **asdict(size), id=job.id, supplied=len(supplied), worker=source.worker)
     tx.changed_sessions.add(job.session)
 
 

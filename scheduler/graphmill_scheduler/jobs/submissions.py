@@ -27,6 +27,7 @@ from graphmill_scheduler.jobs import (
     fingerprints,
     groups,
     keys,
+    priorities,
     results,
     transitions,
 )
@@ -290,7 +291,7 @@ class _Intake:
         for number, needs in self._needs.items():
             endings.end(tx, chains.link(tx, number, needs))
         waiting = [job.number for job in jobs if job.needs or job.behind]
-        chains.pass_on_priority(tx, waiting, self._options.priority or 0)
+        priorities.pass_on(tx, self._session.tenant, self._options.priority or 0, waiting)
 
     def _next_step(self) -> int:
         if self._graph:

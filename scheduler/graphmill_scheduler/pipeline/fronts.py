@@ -26,7 +26,7 @@ def state(tx: Transaction, session: Session) -> SessionState:
         queued=session.queued,
         tasks=tx.select(_LEASED, session=session.id),
         checkpoint_every=sessions.setting(session, "checkpoint_every"),
-        paused=session.paused,
+        paused=session.paused or session.marking,
         broken=session.broken,
         unsaved=session.unsaved,
         save_due=session.save_due,

@@ -13,8 +13,7 @@ from graphmill_models.tensors import Tensor, Tensors
 from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.statements import Statement, among
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.sessions import sessions
-from graphmill_scheduler.sessions.events import ARE_SUMMARIES
+from graphmill_scheduler.sessions.events import ARE_SUMMARIES, of_graph
 
 MAX_POINTS = 512
 
@@ -29,18 +28,17 @@ _AT_STEPS = Statement(
 
 
 def read(tx: Transaction, tenant: str, name: str, graph: str) -> Curves:
-    session = sessions.find(tx, tenant, name)
-    sessions.find_graph(tx, session, graph)
-    first = tx.value(_FIRST_STEP, session=session.id, name=graph)
+    chosen = of_graph(tx, tenant, name, graph)
+    first = tx.value(_FIRST_STEP, **chosen)
     if first is None:
         return Curves([], 1)
-    last = tx.value(_LAST_STEP, session=session.id, name=graph)
+    last = tx.value(_LAST_STEP, **chosen)
     # A power of two, so that a growing curve keeps the points that it has shown.
     stride = 1 << ((last - first) // MAX_POINTS).bit_length()
     steps = [*range(first, last, stride), last]
 
     curves: dict[str, Curve] = {}
-    for step, body in tx.tuples(_AT_STEPS, session=session.id, name=graph, steps=steps):
+    for step, body in tx.tuples(_AT_STEPS, **chosen, steps=steps):
         for output, tensor in unpack(Tensors, body).items():
             if (value := _number(tensor)) is not None:
                 curve = curves.setdefault(output, Curve(output, [], []))

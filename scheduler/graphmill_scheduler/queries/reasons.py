@@ -29,6 +29,8 @@ def waiting_for(tx: Transaction, job: Job) -> str:
     session = tx.need(Session, job.session)
     if session.paused:
         return "the session to be resumed"
+    if session.marking:
+        return _INTERNAL["build"]
     return (
         _unfit(tx, session, job)
         or _resting(tx, job)

@@ -23,7 +23,10 @@ _TRUNCATE = Statement(
     delete(LOG).where(given(LOG.c.session), LOG.c.job <= param("write_id")).returning(LOG.c.id)
 )
 _OVERDUE = Query(
-    Session, select(SESSIONS).where(SESSIONS.c.unsaved_since < param("since"), ~SESSIONS.c.save_due)
+    Session,
+    select(SESSIONS)
+    .where(SESSIONS.c.unsaved_since < param("since"), ~SESSIONS.c.save_due)
+    .limit(256),
 )
 _AUTOMATIC = Statement(
     select(MANIFESTS.c.id)

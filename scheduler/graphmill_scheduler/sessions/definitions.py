@@ -14,7 +14,7 @@ from graphmill_models.sql.tables import (
 )
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Revision, Session
-from graphmill_scheduler.db.statements import Query, Statement, among, given
+from graphmill_scheduler.db.statements import Query, Statement, among, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.policy.definitions import Definition
 from graphmill_scheduler.tenants import blobs
@@ -25,13 +25,15 @@ _BODY = Statement(select(DEFINITIONS.c.body).where(given(DEFINITIONS.c.revision)
 _DROP = Statement(delete(DEFINITIONS).where(among(DEFINITIONS.c.revision, "revisions")))
 _UNNEEDED = Query(
     Revision,
-    select(REVISIONS).where(
+    select(REVISIONS)
+    .where(
         REVISIONS.c.retired,
         ~REVISIONS.c.dropped,
         REVISIONS.c.pending == 0,
         ~exists().where(TASKS.c.revision == REVISIONS.c.id),
         ~exists().where(LOG.c.session == REVISIONS.c.session, LOG.c.revision == REVISIONS.c.id),
-    ),
+    )
+    .limit(param("limit")),
 )
 
 
@@ -48,11 +50,14 @@ def drop(tx: Transaction, revisions: list[int]) -> None:
     blobs.release(tx, revisions)
 
 
-def drop_retired(tx: Transaction) -> None:
+def drop_retired(tx: Transaction, limit: int) -> int:
     """A removed graph is kept while a job or a log entry needs it. Its name stays, for listings."""
-    for revision in tx.select(_UNNEEDED):
+    unneeded = tx.select(_UNNEEDED, limit=limit)
+    for revision in unneeded:
         revision.dropped = True
-        drop(tx, [revision.id])
+    if unneeded:
+        drop(tx, [revision.id for revision in unneeded])
+    return len(unneeded)
 
 
 def of(tx: Transaction, revision: int) -> Definition:

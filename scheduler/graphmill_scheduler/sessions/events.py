@@ -2,33 +2,55 @@
 
 from typing import Any
 
-from sqlalchemy import and_, delete, func, select
+from msgspec.structs import asdict
+from sqlalchemy import and_, delete, exists, func, or_, select
 
 from graphmill_models import limits
 from graphmill_models.api.variables import Event, Events, ReadSummaries
-from graphmill_models.sql.tables import (
-    EVENTS,
-)
+from graphmill_models.sql.tables import EVENTS, GRAPHS
 from graphmill_models.tensors import Tensors
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Session
-from graphmill_scheduler.db.statements import Statement, given, param
+from graphmill_scheduler.db.statements import Statement, among, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.sessions import sessions
-from graphmill_scheduler.tenants import blobs
+from graphmill_scheduler.tenants import blobs, chores
+from graphmill_scheduler.tenants.chores import Chore
 
-ARE_SUMMARIES = and_(given(EVENTS.c.session), EVENTS.c.kind == "summary", given(EVENTS.c.name))
-"""Those of one graph. It takes the `session`, and the graph's `name`."""
+_is_summary = EVENTS.c.kind == "summary"
+_under_name = and_(given(EVENTS.c.session), _is_summary, given(EVENTS.c.name))
+# A removed graph's summaries take a while to go. They are older than any graph of that name.
+# The `+ 0` keeps the planner on the index of steps.
+ARE_SUMMARIES = and_(_under_name, EVENTS.c.id + 0 > param("graph"))
+"""Those of one graph. It takes the `session`, the graph's `name`, and its id as `graph`."""
 
+_has_graph = exists().where(
+    GRAPHS.c.session == EVENTS.c.session, GRAPHS.c.name == EVENTS.c.name, GRAPHS.c.id < EVENTS.c.id
+)
 _page_of = select(*EVENTS.c["id", "kind", "name", "step", "body"]).limit(param("limit"))
 _SINCE = Statement(
-    _page_of.where(given(EVENTS.c.session), EVENTS.c.id > param("after")).order_by(EVENTS.c.id)
+    _page_of.where(given(EVENTS.c.session), EVENTS.c.id > param("after"))
+    .where(or_(~_is_summary, _has_graph))
+    .order_by(EVENTS.c.id)
 )
 _SUMMARIES = Statement(
     _page_of.where(ARE_SUMMARIES, EVENTS.c.step > param("after")).order_by(EVENTS.c.step)
 )
 _LATEST = Statement(select(func.max(EVENTS.c.id)).where(given(EVENTS.c.session)))
-_DROP_SUMMARIES = Statement(delete(EVENTS).where(ARE_SUMMARIES).returning(EVENTS.c.id))
+_OLD_SUMMARIES = Statement(
+    select(EVENTS.c.id)
+    .where(_under_name, EVENTS.c.id + 0 <= param("last"))
+    .order_by(EVENTS.c.step)
+    .limit(param("limit"))
+)
+_DROP = Statement(delete(EVENTS).where(among(EVENTS.c.id, "ids")))
+
+
+class DropSummaries(Chore):
+    session: int
+    name: str
+    last: int
+    """Later ones are those of another graph that has taken the name."""
 
 
 def record(
@@ -41,8 +63,20 @@ def record(
     tx.effects.announced.add((session.tenant, session.name or ""))
 
 
-def drop_summaries(tx: Transaction, session: Session, graph: str) -> None:
-    blobs.release(tx, tx.column(_DROP_SUMMARIES, session=session.id, name=graph))
+def drop_summaries(tx: Transaction, tenant: str, chore: DropSummaries) -> None:
+    limit = chores.allowance(tx, tenant)
+    page = tx.column(_OLD_SUMMARIES, **asdict(chore), limit=limit)
+    tx.run(_DROP, ids=page)
+    blobs.release(tx, page)
+    chores.spend(tx, tenant, len(page))
+    if len(page) == limit:
+        chores.leave(tx, tenant, chore)
+
+
+def of_graph(tx: Transaction, tenant: str, name: str, graph: str) -> dict[str, Any]:
+    """The parameters of `ARE_SUMMARIES`."""
+    found = sessions.find_graph(tx, sessions.find(tx, tenant, name), graph)
+    return {"session": found.session, "name": graph, "graph": found.id}
 
 
 def since(tx: Transaction, tenant: str, name: str, after: int | None) -> Events:
@@ -56,10 +90,9 @@ def since(tx: Transaction, tenant: str, name: str, after: int | None) -> Events:
 def summaries(
     tx: Transaction, tenant: str, name: str, graph: str, request: ReadSummaries
 ) -> Events:
-    session = sessions.find(tx, tenant, name)
-    sessions.find_graph(tx, session, graph)
+    chosen = of_graph(tx, tenant, name, graph)
     after = -1 if request.after is None else request.after
-    rows = tx.tuples(_SUMMARIES, session=session.id, name=graph, after=after, limit=request.limit)
+    rows = tx.tuples(_SUMMARIES, **chosen, after=after, limit=request.limit)
     return _page(rows, 0)
 
 

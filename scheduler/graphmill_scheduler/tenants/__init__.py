@@ -1,1 +1,1 @@
-"""What a tenant owns apart from its sessions: its limits, tokens, blobs and compiled builds."""
+"""What a tenant owns apart from its sessions: limits, tokens, blobs, builds and chores."""

@@ -26,7 +26,7 @@ from graphmill_scheduler.pipeline import sweeps
 from graphmill_scheduler.pipeline.commits import Pipeline
 from graphmill_scheduler.queries import jobs
 from graphmill_scheduler.sessions import checkpoints, sessions, variables
-from graphmill_scheduler.tenants import blobs
+from graphmill_scheduler.tenants import blobs, chores
 
 SIGNATURE = Signature(
     [Port("x", "float32", ("rows",))],
@@ -125,6 +125,12 @@ class Stage:
         self.now += after
         while self.write(sweeps.sweep, 300.0):
             pass
+        self.finish_chores()
+
+    def finish_chores(self):
+        while tenants := self.read(chores.tenants):
+            for tenant in tenants:
+                self.write(sweeps.carry_on, tenant)
 
     def open(self, **options):
         self.change(sessions.open, OpenSession(SessionOptions(**options)))

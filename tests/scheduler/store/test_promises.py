@@ -4,7 +4,8 @@ The session has one variable. A training step turns its value into a hash of tha
 job's id, and every job answers with the value that it saw. So any write that is lost, doubled,
 reordered or seen too early changes some answer.
 
-As in production, requests gather until the next commit, and share it.
+As in production, requests gather until the next commit, and share it. In half of the runs a commit
+has next to no allowance, so that chains and the marking of writers stop at every step.
 """
 
 import itertools
@@ -32,10 +33,13 @@ from graphmill_models.options import JobOptions
 from graphmill_models.tensors import Output, digest
 from graphmill_scheduler.commands import commands, deletion
 from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.fleet import reports, tasks, workers
 from graphmill_scheduler.jobs import cancellations, submissions
+from graphmill_scheduler.pipeline import sweeps
 from graphmill_scheduler.pipeline.commits import LARGEST_GROUP
 from graphmill_scheduler.sessions import checkpoints
+from graphmill_scheduler.tenants import chores
 from tests.mutations import seeded
 from tests.scheduler.store.stage import GRACE, TRAINING, Stage, floats
 
@@ -54,7 +58,7 @@ class Fleet(RuleBasedStateMachine):
         self.stage = Stage(database, f"t{next(_tenants)}").open(checkpoint_every=2)
         self.stage.add("read", max_batch=4)
         self.stage.add("train", **TRAINING)
-        self.seen = seen
+        self.tenant, self.seen = self.stage.tenant, seen
         self.values = {self.stage.value(0.0).blob: 0.0}
         self.accepted = {}
         self.final = {}
@@ -62,14 +66,16 @@ class Fleet(RuleBasedStateMachine):
         self.resident = {self.stage.join(): None, self.stage.join(): None}
         self.unreported = []
         self.gathered = []
+        self.patch = pytest.MonkeyPatch()
 
     def send(self, function, *args, then=lambda reply: None, same_again=False):
         """`then` is given the reply. With `same_again`, a repeat must get the same one."""
         self.gathered.append(((function, *args), then, same_again))
 
-    @initialize(steps=st.integers(0, 3))
-    def train_a_little(self, steps):
+    @initialize(steps=st.integers(0, 3), allowance=st.sampled_from([1, chores.ALLOWANCE]))
+    def train_a_little(self, steps, allowance):
         """So that most runs have unsaved writes for a fault to meet."""
+        self.patch.setattr(chores, "ALLOWANCE", allowance)
         self.submit(["train"] * steps, 0)
         self.work(steps + 1, None)
 
@@ -126,13 +132,20 @@ class Fleet(RuleBasedStateMachine):
     def submit_what_is_refused(self):
         self.send(_half_good_submit, self.stage.tenant, then=_is_invalid)
 
-    @rule(graph=st.sampled_from(["read", "train"]), pick=PICK)
-    def submit_chained(self, graph, pick):
+    @rule(graph=st.sampled_from(["read", "train"]), pick=PICK, fan=st.integers(1, 3))
+    def submit_chained(self, graph, pick, fan=1):
         if earlier := [
             job for job, effect in self.accepted.items() if effect[0] in ("read", "train")
         ]:
             source = Output(earlier[-1 - pick % len(earlier)], "output")
-            self.submit_one(graph, source)
+            for priority in range(fan):
+                self.submit_one(graph, source, priority)
+
+    @rule()
+    def carry_on(self):
+        for (body,) in self.stage.sql("SELECT body FROM chores WHERE tenant = :t", t=self.tenant):
+            self.seen[type(unpack(sweeps.AnyChore, body)).__name__] += 1
+        self.send(sweeps.carry_on, self.tenant)
 
     @rule(what=st.sampled_from(["get", "assign", "checkpoint", "restore"]), pick=PICK)
     def command(self, what, pick):
@@ -202,6 +215,7 @@ class Fleet(RuleBasedStateMachine):
         for _ in range(rounds):
             self.compute(0, None)
             self.report(0)
+            self.carry_on()
             self.commit(fault)
 
     @rule(pick=PICK, repeat=st.booleans())
@@ -302,6 +316,17 @@ class Fleet(RuleBasedStateMachine):
         )
         assert max(held.values(), default=0) <= 2
 
+    @invariant()
+    def only_a_chore_leaves_work_undone(self):
+        unfed = "SELECT job FROM links JOIN jobs ON id = needs WHERE ended_at IS NOT NULL"
+        unmarked = (
+            "SELECT jobs.id FROM jobs JOIN revisions ON revisions.id = revision "
+            "WHERE writes AND kind = 'run' AND ended_at IS NULL AND NOT barrier"
+        )
+        if self.tenant not in self.stage.read(chores.tenants):
+            for sql in (unfed, unmarked, "SELECT id FROM sessions WHERE marking"):
+                assert self.stage.sql(f"{sql} AND tenant = :t", t=self.tenant) == []
+
     def teardown(self):
         try:
             self.commit(None)
@@ -309,7 +334,7 @@ class Fleet(RuleBasedStateMachine):
             self.unreported.clear()
             self.resident = dict.fromkeys(self.resident)
             self.pass_time(forgetful=True)
-            while self.stage.leases:
+            while self.stage.leases or self.tenant in self.stage.read(chores.tenants):
                 self.work(1, None)
             self.each_job_ends_at_most_once()
             self.each_job_sees_exactly_the_writes_before_it()
@@ -318,6 +343,7 @@ class Fleet(RuleBasedStateMachine):
                 self.accepted[job][0] for job, r in self.final.items() if r.error is None
             )
         finally:
+            self.patch.undo()
             self.stage.change(deletion.delete_session)
             for worker in self.resident:
                 self.stage.kill(worker)
@@ -350,7 +376,7 @@ def explore(database, examples, **more):
 def test_the_promises_hold_under_faults(database):
     seen = explore(database, 30 if database.sqlite else 15)
     alone = ("read", "train", "get", "assign", "replays", "saves", "refused reports")
-    for event in (*alone, "submits beside reports", "refusals beside others"):
+    for event in (*alone, "Feed", "Mark", "submits beside reports", "refusals beside others"):
         assert seen[event], f"the run was too tame to test anything: no {event}"
 
 

@@ -13,12 +13,14 @@ from graphmill_models.api.protocol import Context, LoggedWrite, Outcome, Registr
 from graphmill_models.jobs import Dump
 from graphmill_models.options import SessionOptions
 from graphmill_scheduler.commands.commands import Queued
+from graphmill_scheduler.pipeline.sweeps import AnyChore
 from graphmill_scheduler.policy.definitions import Definition
 from graphmill_scheduler.policy.placement import Demand
 from graphmill_scheduler.sessions.manifests import Manifest
 
 RELEASED = Path(__file__).with_name("stored_formats.json")
 STORED = (
+    AnyChore,
     Context,
     Definition,
     Demand,

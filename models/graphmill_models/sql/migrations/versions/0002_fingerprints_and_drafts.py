@@ -30,8 +30,23 @@ def upgrade() -> None:
         sa.Column("size", Int, nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("sent_at", sa.Double(), nullable=False),
+        sa.Column("submit", sa.Text()),
+        sa.Column("jobs", sa.LargeBinary()),
+        sa.Column("body", sa.LargeBinary()),
+    )
+    op.create_table(
+        "chores",
+        sa.Column("id", Int, primary_key=True, autoincrement=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
         sa.Column("body", sa.LargeBinary(), nullable=False),
     )
+    op.create_index("chores_in_order", "chores", ["tenant", "id"])
+    for column in (
+        sa.Column("marking", sa.Boolean(), nullable=False, server_default=sa.text("false")),
+        sa.Column("reserved", Int, nullable=False, server_default=sa.text("0")),
+        sa.Column("last_cursor", Int),
+    ):
+        op.add_column("sessions", column)
     op.create_index("drafts_by_name", "drafts", ["session", "name", "start"], unique=True)
     for table, flag in (("tenants", "confined"), ("tokens", "dedicated")):
         off = sa.text("false")
