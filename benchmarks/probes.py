@@ -1,7 +1,7 @@
 """Runs the scheduler or a worker with the time noted at the points that a job passes.
 
     python -m benchmarks.probes MARKS_FILE scheduler
-    python -m benchmarks.probes MARKS_FILE worker ARGUMENTS...
+    python -m benchmarks.probes MARKS_FILE worker DEVICE
 
 Each line of the file is a point's name and the time on the machine's monotonic clock.
 """
@@ -40,15 +40,18 @@ def run_scheduler(marks: int) -> int:
     return main()
 
 
-def run_worker(marks: int, arguments: list[str]) -> int:
+def run_worker(marks: int, device: str) -> int:
     from graphmill_worker.process import incarnation, link, tasks
+    from graphmill_worker.supervision.holder import new_holder
 
     probe(marks, tasks.Tasks, "run", "delivered")
     probe(marks, link.SchedulerLink, "report", "reporting")
-    incarnation.main(*arguments)
+    # In place of a supervisor: a pipe that stays open, and a holder that nobody reads.
+    with new_holder() as holder:
+        incarnation.main("probed", os.pipe()[0], holder.descriptor, device, 1)
 
 
 if __name__ == "__main__":
     path, role, *rest = sys.argv[1:]
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    sys.exit(run_scheduler(descriptor) if role == "scheduler" else run_worker(descriptor, rest))
+    sys.exit(run_scheduler(descriptor) if role == "scheduler" else run_worker(descriptor, *rest))

@@ -1,6 +1,5 @@
 """How long one job takes when it has the system to itself, and where that time goes."""
 
-import os
 import sys
 from bisect import bisect
 from collections.abc import Iterator
@@ -96,7 +95,7 @@ def _probed(plan: Plan, marks: Path) -> Iterator[graphmill.Client]:
     with ExitStack() as endings:
         broker = endings.enter_context(clusters.redis(folder))
         settings = clean_environment(home=folder, cache=folder, port=port, url=url, broker=broker)
-        roles = {"scheduler": [], "worker": ["probed", plan.device, 1, os.getpid()]}
+        roles = {"scheduler": [], "worker": [plan.device]}
         for role, arguments in roles.items():
             environment = pinned(plan.device, [plan.device], settings)
             options = {"env": environment, "cwd": ROOT, "process_group": 0}

@@ -64,7 +64,7 @@ def wipe(redis, _):
 
 def signal_worker(number):
     def strike(box, _):
-        workers = family(box.supervisor.pid)[1:2]
+        workers = family(box.supervisor.pid)[2:3]  # After the supervisor and the template.
         for worker in workers:
             with suppress(psutil.NoSuchProcess):
                 worker.send_signal(number)

@@ -200,8 +200,10 @@ def _all_joined(transport: Transport, supervisor: _Child | None) -> bool:
         joined = {worker.pid for worker in transport.call(fleet.LIST_WORKERS, Empty()).workers}
         if supervisor is None:
             return True
-        started = {child.pid for child in psutil.Process(supervisor.process.pid).children()}
-        return bool(started) and started <= joined
+        # Each device has a template, whose one child is its worker process.
+        templates = psutil.Process(supervisor.process.pid).children()
+        started = [{child.pid for child in template.children()} for template in templates]
+        return bool(started) and all(pids & joined for pids in started)
     return False
 
 

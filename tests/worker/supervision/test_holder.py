@@ -1,40 +1,66 @@
-"""A supervisor knows which task held the device, however its worker process died."""
+"""A supervisor knows which task held the device, however its worker process ended."""
 
-import signal
 import subprocess
 import sys
 
 import pytest
 
 from graphmill_models.settings import WorkerSettings
+from graphmill_worker.supervision import templates
+from graphmill_worker.supervision.holder import new_holder
 from graphmill_worker.supervision.supervisor import Supervisor
 
-DYING = """
-import resource, signal, sys
+TASK = 2**60
+TEMPLATE = """
+import ctypes, os, resource, signal, sys, time
 from graphmill_models.api.protocol import Task
 from graphmill_worker.execution.watches import Watch
+from graphmill_worker.supervision import templates
+from graphmill_worker.supervision.exits import Exit, leave
 from graphmill_worker.supervision.holder import DeviceHolder
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-watch = Watch(Task(2**60, "run", "acme", 1, "s", 0, 0, 0), DeviceHolder(int(sys.argv[-1])).set)
-with watch.holding_device():
-    signal.raise_signal({inside})
-signal.raise_signal(signal.SIGKILL)
+ids, news, descriptor = map(int, sys.argv[1:4])
+
+def work(_):
+    holder = DeviceHolder(descriptor)
+    with Watch(Task(2**60, "run", "acme", 1, "s", 0, 0, 0), holder.set).holding_device():
+        {inside}
+    signal.raise_signal(signal.SIGKILL)
+
+templates.serve(ids, news, work)
 """
 
 
 @pytest.mark.parametrize(
-    ("inside", "task"), [(signal.SIGKILL, 2**60), (signal.SIGFPE, 2**60), (0, None)]
+    ("inside", "crashed", "task"),
+    [
+        ("signal.raise_signal(signal.SIGKILL)", True, TASK),
+        ("signal.raise_signal(signal.SIGFPE)", True, TASK),
+        ("ctypes.string_at(0)", True, TASK),
+        ("pass", True, None),
+        ("holder.pin(7); holder.set(8); leave(Exit.RESTART, 'a time limit')", False, 7),
+        ("os.kill(os.getppid(), signal.SIGKILL); time.sleep(60)", False, TASK),
+    ],
 )
-def test_farewell_names_the_task_that_held_the_device(monkeypatch, inside, task):
-    popen, farewells = subprocess.Popen, []
-
-    def start(command, **options):
-        script = DYING.format(inside=int(inside))
-        return popen([sys.executable, "-c", script, command[-1]], **options)
-
-    supervisor = Supervisor(WorkerSettings(devices="cpu"))
-    monkeypatch.setattr(subprocess, "Popen", start)
+def test_farewell_names_the_task_that_held_the_device(monkeypatch, inside, crashed, task):
+    supervisor, farewells = Supervisor(WorkerSettings(devices="cpu")), []
+    script = TEMPLATE.format(inside=inside)
+    monkeypatch.setattr(templates, "COMMAND", [sys.executable, "-c", script])
     monkeypatch.setattr(supervisor._transport, "call", lambda _, said, **__: farewells.append(said))
-    supervisor._run_process("cpu")
-    assert [(farewell.crashed, farewell.task) for farewell in farewells] == [(True, task)]
+    with new_holder() as holder:
+        for _ in range(2):
+            supervisor._run_process("cpu", holder)
+        supervisor._close_template("cpu")
+    assert [(farewell.crashed, farewell.task) for farewell in farewells] == [(crashed, task)] * 2
+
+
+def test_what_a_template_imports_starts_no_thread_and_leaves_the_gpu_alone():
+    """Either would break the processes that it forks."""
+    script = """
+import threading, torch
+torch.cuda.is_available = torch.cuda.device_count = torch.cuda.init = None
+import graphmill_worker.process.incarnation
+assert threading.active_count() == 1
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

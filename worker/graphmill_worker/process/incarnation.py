@@ -3,6 +3,7 @@
 It exits on any error that it cannot mend. The supervisor then reports that, and starts another.
 """
 
+import faulthandler
 import gc
 import logging
 import math
@@ -14,7 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from graphmill_models import limits, logs
 from graphmill_models.api import protocol
@@ -22,14 +23,18 @@ from graphmill_models.api.protocol import Registration, Welcome
 from graphmill_models.errors import Error, Unavailable
 from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
-from graphmill_worker.supervision import scratch
+from graphmill_worker.devices.opening import open_device
+from graphmill_worker.execution.executor import Executor
+from graphmill_worker.process.heartbeats import Heartbeats
+from graphmill_worker.process.inbox import Inbox
+from graphmill_worker.process.link import SchedulerLink
+from graphmill_worker.process.tasks import Tasks
+from graphmill_worker.supervision import scratch, templates
 from graphmill_worker.supervision.exits import DRAIN_SIGNAL, Exit, leave
 from graphmill_worker.supervision.holder import DeviceHolder
 
-if TYPE_CHECKING:
-    from graphmill_worker.execution.executor import Executor
-
 _TICK_SECONDS = 0.05
+_FROZEN_SECONDS = 20.0
 _CUT_OFF_SECONDS = 30.0
 """A worker without a broker still attracts leases, so after this long it gives up its place."""
 
@@ -42,21 +47,11 @@ class Process:
         self._leave_by = math.inf
         self._terminations = 0
 
-    def run(self, device: str, workers_on_device: int, supervisor: int) -> NoReturn:
-        # Collections during the imports find little, and are a seventh of the start.
-        gc.disable()
-        # A broken installation must end as `CANNOT_START`, which the supervisor does not retry.
+    def run(self, device: str, workers_on_device: int, ids: int) -> NoReturn:
         try:
-            from graphmill_worker.devices.opening import open_device
-            from graphmill_worker.execution.executor import Executor
-            from graphmill_worker.process.heartbeats import Heartbeats
-            from graphmill_worker.process.inbox import Inbox
-            from graphmill_worker.process.link import SchedulerLink
-            from graphmill_worker.process.tasks import Tasks
-
             opened = open_device(device.partition(":")[0])
             # Only now, since the device tunes malloc for the threads that start after it.
-            _start_essential_thread("supervisor", lambda: self._end_with_supervisor(supervisor))
+            _start_essential_thread("supervisor", lambda: self._end_with_supervisor(ids))
             budget = self._settings.memory_bytes or opened.default_budget // workers_on_device
             link = SchedulerLink(self._settings, self._id)
             executor = Executor(opened, link, budget)
@@ -88,6 +83,7 @@ class Process:
         _start_essential_thread("orders", heartbeats.release_contexts)
         _start_essential_thread("limits", lambda: _repeat(tasks.enforce_limits))
         _start_essential_thread("celery", lambda: inbox.consume(run_task, heartbeats.nudge))
+        _start_essential_thread("watchdog", lambda: _end_if_frozen(welcome.lease_seconds))
         log.info("ready on %s, with %s", device, limits.size_text(budget))
 
         while not heartbeats.drained:
@@ -115,10 +111,9 @@ class Process:
             except Error as error:
                 leave(Exit.REFUSED, f"the scheduler refused this worker: {error}")
 
-    def _end_with_supervisor(self, supervisor: int) -> NoReturn:
+    def _end_with_supervisor(self, ids: int) -> NoReturn:
         """Ends this process and its compilers as soon as the supervisor is gone."""
-        while os.getppid() == supervisor:
-            time.sleep(0.2)
+        templates.wait_for_supervisors_end(ids)
         transport = Transport(self._settings.url, self._settings.token, patience=0, timeout=1)
         with suppress(Error):
             farewell = protocol.Farewell(False, "lost its supervisor")
@@ -144,13 +139,23 @@ def _start_essential_thread(name: str, work: Callable[[], object]) -> None:
     threading.Thread(target=guarded, name=name, daemon=True).start()
 
 
+def _end_if_frozen(lease_seconds: float) -> NoReturn:
+    """A call that keeps the GIL stops every thread here, even the one that would end the process.
+
+    The timer of `faulthandler` needs no GIL. It is put off for as long as this thread gets a turn.
+    """
+    while True:
+        faulthandler.dump_traceback_later(max(2 * lease_seconds, _FROZEN_SECONDS), exit=True)
+        time.sleep(1)
+
+
 def _repeat(action: Callable[[], None]) -> NoReturn:
     while True:
         time.sleep(_TICK_SECONDS)
         action()
 
 
-def _registration(executor: "Executor", device: str, arch: str, budget: int) -> Registration:
+def _registration(executor: Executor, device: str, arch: str, budget: int) -> Registration:
     return Registration(
         protocol=protocol.VERSION,
         release=version("graphmill"),
@@ -164,11 +169,8 @@ def _registration(executor: "Executor", device: str, arch: str, budget: int) -> 
     )
 
 
-def main(
-    worker_id: str, device: str, workers_on_device: str, supervisor: str, holder: str
-) -> NoReturn:
+def main(worker_id: str, ids: int, holder: int, device: str, workers_on_device: int) -> NoReturn:
     settings = WorkerSettings.from_environment()
     logs.configure(settings.log_format, settings.log_level, [settings.token], worker=worker_id)
     scratch.claim()
-    process = Process(settings, worker_id, DeviceHolder(int(holder)))
-    process.run(device, int(workers_on_device), int(supervisor))
+    Process(settings, worker_id, DeviceHolder(holder)).run(device, workers_on_device, ids)

@@ -6,6 +6,7 @@ A process that a signal kills can say nothing, so it says this beforehand.
 import mmap
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,12 +17,21 @@ class DeviceHolder:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._shared = mmap.mmap(descriptor, _BYTES)
+        self._lock, self._pinned = threading.Lock(), False
 
     def get(self) -> int | None:
         return int.from_bytes(self._shared[:]) or None
 
     def set(self, task_id: int | None) -> None:
-        self._shared[:] = (task_id or 0).to_bytes(_BYTES)
+        with self._lock:
+            if not self._pinned:
+                self._shared[:] = (task_id or 0).to_bytes(_BYTES)
+
+    def pin(self, task_id: int | None) -> None:
+        """Names the task that the process is ending for, whichever takes the device meanwhile."""
+        with self._lock:
+            if not self._pinned:
+                self._shared[:], self._pinned = (task_id or 0).to_bytes(_BYTES), True
 
 
 @contextmanager

@@ -6,8 +6,6 @@ import re
 import secrets
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -18,11 +16,14 @@ from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
 from graphmill_worker.supervision import exits, pinning, scratch
 from graphmill_worker.supervision.exits import Exit
-from graphmill_worker.supervision.holder import new_holder
+from graphmill_worker.supervision.holder import DeviceHolder, new_holder
+from graphmill_worker.supervision.templates import Template
 
 _HEALTHY_SECONDS = 10.0
 """A process that lived this long is replaced at once. Each shorter life doubles the wait."""
 _LONGEST_PAUSE = 10.0
+_LONGEST_PAUSE_AFTER_A_TASK = 0.2
+"""A task that ends its worker is the scheduler's to hold back. Other tenants should not wait."""
 _GRACE_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Supervisor:
         self._drain_seconds = settings.drain_seconds
         # A farewell is a courtesy: without one, the lease expires.
         self._transport = Transport(settings.url, settings.token, patience=1, timeout=3)
-        self._children: set[subprocess.Popen[bytes]] = set()
+        self._templates: dict[str, Template] = {}
         self._stopping = threading.Event()
         self._requests = 0
         self._killing = False
@@ -52,9 +53,7 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
-        threads = [
-            threading.Thread(target=self._keep_running, args=[name]) for name in self._devices
-        ]
+        threads = [threading.Thread(target=self._supervise, args=[name]) for name in self._devices]
         for thread in threads:
             thread.start()
         while not self._requests and not self._failed:
@@ -63,20 +62,25 @@ class Supervisor:
         deadline = time.monotonic() + self._drain_seconds + _GRACE_SECONDS
         while any(thread.is_alive() for thread in threads):
             self._killing = self._requests > 1 or time.monotonic() > deadline
-            for child in self._children.copy():
-                child.send_signal(signal.SIGKILL if self._killing else exits.DRAIN_SIGNAL)
+            for template in self._templates.copy().values():
+                template.send_signal(signal.SIGKILL if self._killing else exits.DRAIN_SIGNAL)
             time.sleep(0.05)
         return int(self._failed)
 
     def _on_signal(self, number: int, _: object) -> None:
         self._requests += 2 if number == signal.SIGQUIT else 1
 
-    def _keep_running(self, device: str) -> None:
+    def _supervise(self, device: str) -> None:
+        with new_holder() as holder:
+            self._keep_running(device, holder)
+        self._close_template(device)
+
+    def _keep_running(self, device: str, holder: DeviceHolder) -> None:
         pause, first = 0.0, True
         while not self._stopping.wait(pause):
             started = time.monotonic()
             try:
-                status = self._run_process(device)
+                status = self._run_process(device, holder)
             except OSError as error:
                 log.error("cannot start a worker process: %s", error, extra={"device": device})
                 status = Exit.CANNOT_START
@@ -85,32 +89,35 @@ class Supervisor:
                 self._failed = True
                 return
             healthy = time.monotonic() - started > _HEALTHY_SECONDS
-            pause, first = 0.0 if healthy else min(max(2 * pause, 0.1), _LONGEST_PAUSE), False
+            longest = _LONGEST_PAUSE_AFTER_A_TASK if holder.get() else _LONGEST_PAUSE
+            pause, first = 0.0 if healthy else min(max(2 * pause, 0.1), longest), False
 
-    def _run_process(self, device: str) -> int:
+    def _run_process(self, device: str, holder: DeviceHolder) -> int:
         worker_id = _new_id(device)
-        arguments = [worker_id, device, str(self._devices.count(device)), str(os.getpid())]
-        with new_holder() as holder:
-            arguments.append(str(holder.descriptor))
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "graphmill_worker.process", *arguments],
-                env=self._environments[device],
-                stdin=subprocess.DEVNULL,
-                process_group=0,
-                pass_fds=[holder.descriptor],
-            )
-            self._children.add(child)
-            status = child.wait()
-            task = holder.get()
-        self._children.discard(child)
-        # Its compilers go with it.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)
+        holder.set(None)
+        status = self._template(device, holder).run(worker_id)
         if self._killing or status == -exits.DRAIN_SIGNAL:
             status = Exit.LEFT
-        self._say_farewell(worker_id, status, task)
+        self._say_farewell(worker_id, status, holder.get())
         scratch.sweep()
+        if status in (Exit.LEFT, Exit.CANNOT_START):
+            # The installation may have been upgraded or mended, so the next imports it anew.
+            self._close_template(device)
         return status
+
+    def _template(self, device: str, holder: DeviceHolder) -> Template:
+        if device not in self._templates or not self._templates[device].alive:
+            self._close_template(device)
+            arguments = [device, str(self._devices.count(device))]
+            self._templates[device] = Template(
+                arguments, self._environments[device], holder.descriptor
+            )
+        return self._templates[device]
+
+    def _close_template(self, device: str) -> None:
+        if template := self._templates.pop(device, None):
+            template.close()
+            scratch.sweep()
 
     def _say_farewell(self, worker_id: str, status: int, task: int | None) -> None:
         farewell = protocol.Farewell(exits.is_crash(status), exits.describe(status), task)
