@@ -4,7 +4,6 @@ import copy
 import itertools
 import threading
 from collections import Counter
-from contextlib import nullcontext
 
 import msgspec
 import torch
@@ -19,6 +18,7 @@ from graphmill_models.tensors import Tensor, digest
 from graphmill_worker.data.tensors import from_bytes, spec_of, to_bytes
 from graphmill_worker.data.upstream import DamagedBlob
 from graphmill_worker.devices.cpu import CpuDevice
+from graphmill_worker.execution import watches
 from graphmill_worker.execution.executor import Executor
 
 ROWS = {0: torch.export.Dim.DYNAMIC}
@@ -34,19 +34,22 @@ def over_the_wire(message):
     return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message))
 
 
-class Watch:
+class Watch(watches.Watch):
+    """Made before its task, with these jobs cancelled. It notes the batches that run."""
+
     def __init__(self, *cancelled):
         self.unwanted, self.batches = set(cancelled), []
 
-    def cancelled(self, job):
-        return job in self.unwanted
+    def over(self, task):
+        super().__init__(task, lambda _: None)
+        return self
 
-    def holding_device(self):
-        return nullcontext()
+    def cancelled(self, job):
+        return job in self.unwanted or super().cancelled(job)
 
     def running(self, jobs):
         self.batches.append([job.id for job in jobs])
-        return nullcontext()
+        return super().running(jobs)
 
 
 class Store:
@@ -193,7 +196,9 @@ class Session:
             return accept
 
         self.store.deliveries[task.id] = deliver
-        self.executor.perform(task, watch or Watch())
+        watch = (watch or Watch()).over(task)
+        with watch.as_current():
+            self.executor.perform(task, watch)
         return self.report
 
     def _commit(self, task, report):

@@ -150,6 +150,8 @@ class Report(Struct, omit_defaults=True):
     """The session's state could not be loaded or replayed, so no job ran."""
     damaged: list[Digest] = []
     """Blobs that were missing, or did not have their hash."""
+    handed_back: bool = False
+    """The jobs without an outcome are not to blame, even if none has one."""
 
 
 class Save(Struct):
@@ -222,6 +224,8 @@ class Orders(Struct):
     """Contexts to destroy."""
     evict: list[int] = []
     """Sessions to checkpoint, if they have unsaved writes, and then destroy."""
+    drop: list[int] = []
+    """Tasks in its hands whose leases have ended."""
 
 
 class Farewell(Struct):

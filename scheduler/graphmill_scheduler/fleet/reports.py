@@ -45,7 +45,7 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
         session.replay_failures = 0
     session.drift = storable(report.drift or "") or session.drift
 
-    if running and not report.outcomes and not report.replay_error:
+    if running and not (report.outcomes or report.replay_error or report.handed_back):
         # Its device was lost before any job began. Unblamed, they could go round for ever.
         deaths.blame(tx, task, running, "it lost its device before the job began")
         return True

@@ -89,7 +89,8 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
     cancel = tx.column(_UNWANTED_JOBS, ids=leased) if leased else []
     release = residents.spent(tx, [context.key for context in beat.contexts])
     evict, row.evicting = unpack(list[int], row.evicting) if row.evicting else [], None
-    return Orders(row.state, cancel, release, evict)
+    drop = sorted(set(beat.tasks).difference(task.id for task in held))
+    return Orders(row.state, cancel, release, evict, drop)
 
 
 def farewell(tx: Transaction, worker: str, message: Farewell) -> None:

@@ -260,12 +260,14 @@ def test_nothing_is_saved_between_a_steps_compute_and_its_verdict(
     executor, task = session.executor, session.task("checkpoint")
     thread = threading.Thread(
         target=lambda: (
-            executor.evict(session.id) if chore == "evict" else executor.perform(task, Watch())
+            executor.evict(session.id)
+            if chore == "evict"
+            else executor.perform(task, Watch().over(task))
         )
     )
     waiting, committed = threading.Event(), executor._memory.sessions[session.id].committed
     wait = committed.wait
-    committed.wait = lambda: (waiting.set(), wait())
+    committed.wait = lambda *timeout: waiting.set() or wait(*timeout)
 
     def meanwhile():
         thread.start()
@@ -289,7 +291,7 @@ def test_training_is_bit_equal_beside_checkpoints_evictions_and_refusals(model, 
             train(graph, [step, step + 1])
 
     def save(session):
-        executor.perform(session.task("checkpoint"), Watch())
+        executor.perform(task := session.task("checkpoint"), Watch().over(task))
 
     def evict(session):
         executor.evict(session.id)

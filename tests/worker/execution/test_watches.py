@@ -3,13 +3,20 @@ from types import SimpleNamespace
 import pytest
 
 from graphmill_models.api.protocol import Task, Work
+from graphmill_models.errors import JobFailed, Unavailable
+from graphmill_worker.data.upstream import HandedBack, LeaseLost
 from graphmill_worker.execution import watches
+from graphmill_worker.process import retries
+
+GRACE = 2
 
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(watches, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in (watches, retries):
+        fake = SimpleNamespace(monotonic=lambda: clock.now, sleep=lambda _: None)
+        monkeypatch.setattr(module, "time", fake)
     return clock
 
 
@@ -19,7 +26,7 @@ def watching(*jobs, writes=False):
 
 
 def statuses(watch, now):
-    interruption = watch.interruption(now)
+    interruption = watch.overdue(now, lambda: GRACE)
     return interruption and {each.id: each.status for each in interruption.report.outcomes}
 
 
@@ -28,9 +35,9 @@ def test_overrun_fails_a_lone_job_and_only_suspects_a_batch():
     watch = watching(limited, free)
     with watch.running([limited, free]):
         assert statuses(watch, 1.9) is None
-        assert statuses(watch, 2.1) == {1: "suspect", 2: "suspect"}
+        assert statuses(watch, 2.5) == {1: "suspect", 2: "suspect"}
     with watch.running([limited]):
-        assert statuses(watch, 2.1) == {1: "failed"}
+        assert statuses(watch, 2.5) == {1: "failed"}
     with watch.running([free]):
         assert statuses(watch, 1e6) is None
 
@@ -44,24 +51,76 @@ def test_parts_of_a_split_job_share_its_limit_but_waiting_does_not_count(clock):
     assert statuses(watch, 100) is None
     with watch.running([job]):
         assert statuses(watch, 100.4) is None
-        assert statuses(watch, 100.6) == {1: "failed"}
+        assert statuses(watch, 101) == {1: "failed"}
 
 
-def test_replayed_write_has_no_limit():
-    watch = watching(Work(5))
-    with watch.running([Work(1, time_limit=1)]):
-        assert statuses(watch, 100) is None
-
-
-@pytest.mark.parametrize(
-    ("cancelled", "writes", "expected"),
-    [([1, 2], False, {1: "cancelled", 2: "cancelled"}), ([1], False, None), ([1, 2], True, None)],
-)
-def test_batch_is_abandoned_only_if_it_reads_and_nobody_wants_it(cancelled, writes, expected):
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize(("cancelled", "due"), [([1, 2], 0), ([1], watches.BATCH_MATES_SECONDS)])
+def test_cancelled_jobs_stop_their_batch_and_its_other_jobs_are_not_blamed(
+    clock, cancelled, due, writes
+):
     jobs = [Work(1), Work(2)]
     watch = watching(*jobs, writes=writes)
     with watch.running(jobs):
+        watch.check()
         watch.cancel(cancelled)
-        assert watch.cancelled(1)
-        assert statuses(watch, watches.ABANDON_SECONDS - 1) is None
-        assert statuses(watch, watches.ABANDON_SECONDS + 1) == expected
+        if due:
+            watch.check()
+        clock.now = due
+        with pytest.raises(watches.Interruption):
+            watch.check()
+        assert statuses(watch, due + GRACE - 1) is None
+        assert statuses(watch, due + GRACE + 1) == dict.fromkeys(cancelled, "cancelled")
+
+
+@pytest.mark.parametrize("jobs", [[], [Work(1)]], ids=["checkpoint", "build"])
+def test_lost_lease_costs_a_restart_only_if_its_task_stays_on_the_device(clock, jobs):
+    watch = watching(*jobs)
+    with watch.holding_device():
+        assert statuses(watch, 1e6) is None
+    watch.lose_lease()
+    with pytest.raises(LeaseLost):
+        watch.check()
+    assert statuses(watch, 1e6) is None
+    clock.now = 1000
+    with watch.holding_device():
+        assert statuses(watch, 1000 + GRACE) is None
+        assert statuses(watch, 1100) == {}
+
+
+def upload(clock, watch, seconds, *, scheduler_up, problem="it is down"):
+    """Each try takes a second, in which there is a heartbeat. They fail for so many seconds."""
+    repeating, until = retries.Retries(), clock.now + seconds
+    repeating.note_heartbeat(answered=True)
+
+    def request():
+        clock.now += 1
+        repeating.note_heartbeat(answered=scheduler_up)
+        if clock.now <= until:
+            raise Unavailable(problem)
+        return "stored"
+
+    with watch.as_current(), watch.storing(1):
+        return repeating.run(request, fail_if_full=True)
+
+
+def test_absent_scheduler_is_awaited_past_every_limit(clock):
+    assert upload(clock, watching(Work(1, time_limit=2)), 1000, scheduler_up=False) == "stored"
+
+
+def test_failing_store_is_awaited_for_a_while_and_then_the_task_is_handed_back(clock):
+    assert upload(clock, watching(Work(1)), 5, scheduler_up=True) == "stored"
+    with pytest.raises(HandedBack):
+        upload(clock, watching(Work(1)), 100, scheduler_up=True)
+
+
+def test_task_that_computed_for_long_waits_as_long_for_the_store(clock):
+    watch = watching(Work(1))
+    with watch.holding_device():
+        clock.now += 200
+    assert upload(clock, watch, 100, scheduler_up=True) == "stored"
+
+
+def test_failing_store_counts_towards_the_time_limit(clock):
+    with pytest.raises(JobFailed, match="time_limit of 2 s passed while it is down"):
+        upload(clock, watching(Work(1, time_limit=2)), 5, scheduler_up=True)

@@ -3,6 +3,7 @@
 import base64
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -20,7 +21,9 @@ class Bench:
     def __init__(self, perform, refusals=0):
         self.perform, self.refusals = partial(perform, self), refusals
         self.reports, self.released, self.lost = [], [], False
-        self.tasks = Tasks(self, self, lambda _: None)
+        self.lost_in, self.pinned = 5, []
+        holder = SimpleNamespace(set=lambda _: None, pin=self.pinned.append)
+        self.tasks = Tasks(self, self, holder)
 
     def send(self, jobs=1, kind="run", writes=False):
         task = Task(7, kind, "acme", 3, "s", 0, 0, 0, 1, writes, [Work(n) for n in range(jobs)])
@@ -111,3 +114,4 @@ def test_worker_whose_device_is_lost_leaves_even_if_its_report_is_rejected(monke
     bench.lost = True
     bench.send()
     assert (bench.statuses(), left) == ([["failed"]], [Exit.CRASHED])
+    assert bench.pinned == [bench.lost_in]

@@ -12,6 +12,10 @@ class LeaseLost(Error):
     """The task is no longer this worker's. It is dropped without a report."""
 
 
+class HandedBack(LeaseLost):
+    """The task gives up its lease, and those of its jobs that are still wanted are queued again."""
+
+
 class ReportRejected(Error):
     """The scheduler could not take a report as it was, such as one that is too large."""
 
@@ -23,7 +27,10 @@ class DamagedBlob(Error):
 
 
 class Upstream(Protocol):
-    """Every call is thread-safe, and waits out a scheduler that cannot be reached."""
+    """Every call is thread-safe, and waits out a scheduler that cannot be reached.
+
+    One that is made for a task raises `LeaseLost` once that task should wait no longer.
+    """
 
     def report(self, task_id: int, report: Report) -> bool:
         """Ends a task, and says whether its lease still stood."""

@@ -5,9 +5,10 @@ Only building and computing hold the compute lock, so one task's transfers overl
 
 import logging
 import threading
+from _thread import LockType
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from graphmill_models.api.protocol import Context, ContextKey, Outcome, Report, Task
@@ -36,6 +37,9 @@ from graphmill_worker.state.sessions import Session
 
 log = logging.getLogger(__name__)
 
+_CHECK_SECONDS = 0.1
+"""How often a task that is waiting for its turn asks whether it is still wanted."""
+
 _PREFETCH_SHARE = 1 / 32
 """A task that is waiting for the device may prefetch this much of the budget."""
 
@@ -56,6 +60,8 @@ class Executor:
         """By task: the sessions that hold writes which the scheduler has yet to accept."""
         self._lost: DevicePoisoned | None = None
         """Its traceback keeps the run's tensors. Freeing one on a lost GPU aborts the process."""
+        self.lost_in: int | None = None
+        """The task that held the device when it was lost."""
 
     def perform(self, task: Task, watch: Watch) -> list[Outcome]:
         """Takes a task to its report, and returns the outcomes that were reported."""
@@ -69,11 +75,13 @@ class Executor:
         fetched = self._fetch(task)
         committed = False
         try:
-            with self._holding_device(task.session), watch.holding_device():
+            with self._holding_device(task.session, watch):
                 session = self._memory.use(task)
                 built = self._build(task, session, fetched.jobs)
                 computed = self._compute(task, session, built.build, fetched.jobs, watch)
-            stored = store(self._upstream, task, combined([fetched.report, built.report, computed]))
+            report = combined([fetched.report, built.report, computed])
+            report.handed_back = self.lost_in not in (None, task.id)
+            stored = store(self._upstream, task, report, watch)
             committed = self._report(task, stored)
         finally:
             self._end_writes(task, committed)
@@ -156,9 +164,9 @@ class Executor:
 
     def _checkpoint(self, task: Task, watch: Watch) -> None:
         """Copies the unsaved writes to the host, and uploads them while the device goes on."""
-        with self._holding_device(task.session), watch.holding_device():
+        with self._holding_device(task.session, watch):
             snapshot, report = self._snapshot(task, self._memory.use(task))
-        holding = partial(self._holding_device, task.session)
+        holding = partial(self._holding_device, task.session, watch)
         save = snapshot.commit(self._upstream, holding) if snapshot else None
         try:
             self._upstream.report(task.id, report)
@@ -181,22 +189,32 @@ class Executor:
             return None, self._stopped(stop)
 
     @contextmanager
-    def _holding_device(self, session: int) -> Iterator[None]:
+    def _holding_device(self, session: int, watch: Watch | None = None) -> Iterator[None]:
         """Holds the compute lock, at a time when the session has no uncommitted writes."""
         while True:
-            with self._lock:
+            with _locked(self._lock, watch):
                 resident = self._memory.sessions.get(session)
                 if resident is None or resident.committed.is_set():
-                    yield
+                    with self._as_holder(watch) if watch else nullcontext():
+                        yield
                     return
-            resident.committed.wait()
+            resident.committed.wait(_CHECK_SECONDS)
+
+    @contextmanager
+    def _as_holder(self, watch: Watch) -> Iterator[None]:
+        with watch.holding_device():
+            try:
+                yield
+            finally:
+                if self._lost and self.lost_in is None:
+                    self.lost_in = watch.task.id
 
     def _stopped(self, stop: TaskStopped | DevicePoisoned) -> Report:
         """What a task that cannot go on has to report. Remembers if the device is lost."""
         if isinstance(stop, DevicePoisoned):
             self._lost = stop
             return Report()
-        self._lost = stop.lost
+        self._lost = self._lost or stop.lost
         return stop.report
 
     def raise_if_lost(self) -> None:
@@ -234,6 +252,18 @@ class Executor:
             self._memory.close()
             self._ops.close()
             self._runtime.events.release()
+
+
+@contextmanager
+def _locked(lock: LockType, watch: Watch | None) -> Iterator[None]:
+    """A task stops waiting for the lock once nobody wants it."""
+    while not lock.acquire(timeout=_CHECK_SECONDS):
+        if watch:
+            watch.check()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _confirm_build(

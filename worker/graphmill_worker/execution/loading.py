@@ -16,6 +16,7 @@ from graphmill_worker.builds.compiler import Compiler
 from graphmill_worker.data.tensors import Job
 from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Upstream
 from graphmill_worker.devices.interface import DevicePoisoned
+from graphmill_worker.execution import watches
 from graphmill_worker.execution.outcomes import (
     TaskStopped,
     cause_of,
@@ -113,6 +114,9 @@ class Loader:
         build = Build(
             session.tenant, revision, graph, session.resident, self._device, self._compiler
         )
+        # The blocks of control flow are modules, and an eager loop calls one each time round.
+        for block in set(build.module.modules()) - {build.module}:
+            block.register_forward_pre_hook(watches.check)
         session.add_build(build)
         self._runtime.counters["builds"] += 1
         return build
@@ -157,6 +161,7 @@ class Loader:
         """Returns a warning about the first write whose outputs came out differently."""
         session.last_write_id, drift = state.saved_write_id, None
         for write in [*state.log, *since]:
+            watches.check()
             try:
                 warning = self._repeat(session, write)
             except _NOT_THE_JOBS_FAULT:

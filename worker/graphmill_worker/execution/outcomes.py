@@ -9,10 +9,11 @@ from graphmill_models.jobs import Timings
 from graphmill_models.limits import size_text
 from graphmill_worker.builds.build import Build
 from graphmill_worker.data.tensors import Job, inline, input_bytes
+from graphmill_worker.data.upstream import LeaseLost
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.devices.interface import Device, DevicePoisoned
 from graphmill_worker.execution.runtime import Runtime
-from graphmill_worker.execution.watches import Watch, blame
+from graphmill_worker.execution.watches import Interruption, Watch, blame
 from graphmill_worker.state.memory import Memory, OverBudget
 from graphmill_worker.state.sessions import Session
 
@@ -22,7 +23,7 @@ Result = TypeVar("Result")
 
 
 class TaskStopped(Exception):
-    """A task cannot go on, because its session cannot be replayed or the device is `lost`."""
+    """A task cannot go on: it was interrupted, a replay failed, or the device is `lost`."""
 
     def __init__(self, report: Report, lost: DevicePoisoned | None = None) -> None:
         self.report, self.lost = report, lost
@@ -47,6 +48,7 @@ def combined(parts: Iterable[Report]) -> Report:
         whole.seconds += part.seconds
         whole.loading += part.loading
         whole.notice = whole.notice or part.notice
+        whole.handed_back |= part.handed_back
         whole.drift = whole.drift or part.drift
         whole.replay_error = whole.replay_error or part.replay_error
         if part.written is not None:
@@ -70,9 +72,13 @@ def split_cancelled(jobs: Sequence[Job], watch: Watch) -> tuple[list[Job], list[
 def attempt(
     compute: Callable[[], Result], jobs: Sequence[Job], device: Device, build: Build | None = None
 ) -> Result | Fault:
-    """Raises only if the device is lost, and then blames the jobs that were running."""
+    """Raises only if the task must stop. A lost device is blamed on the jobs that were running."""
     try:
         return compute()
+    except Interruption as interruption:
+        raise TaskStopped(interruption.report) from None
+    except LeaseLost:
+        raise
     except Exception as error:
         return _fault(error, jobs, device, build)
 

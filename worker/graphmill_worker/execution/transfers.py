@@ -1,6 +1,7 @@
 """A task's first and last transfers: fetching inputs, and storing outputs. Neither takes a lock."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,10 +11,11 @@ from msgspec.structs import replace
 from graphmill_models import limits
 from graphmill_models.api.protocol import Outcome, Report, Task, Work
 from graphmill_models.errors import Error, Failure, Unavailable
-from graphmill_models.tensors import Output, Tensor, Tensors
+from graphmill_models.tensors import Digest, Output, Tensor, Tensors
 from graphmill_worker.data.tensors import Job, Value, read_tensor
 from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Upstream
 from graphmill_worker.devices.interface import Device
+from graphmill_worker.execution.watches import Watch
 
 _INLINE_BYTES_PER_REPORT = limits.REQUEST_BYTES // 2
 
@@ -82,7 +84,7 @@ class Fetcher:
             return host
 
 
-def store(upstream: Upstream, task: Task, report: Report) -> Stored:
+def store(upstream: Upstream, task: Task, report: Report, watch: Watch) -> Stored:
     """Turns the large outputs into blobs. A job whose outputs the scheduler refuses fails."""
     if report.replay_error:
         # The values that the jobs saw or wrote are gone, so all of them must run again.
@@ -91,9 +93,10 @@ def store(upstream: Upstream, task: Task, report: Report) -> Stored:
     stored, room, complete = [], _INLINE_BYTES_PER_REPORT, True
     for outcome in outcomes:
         try:
-            room = _upload(upstream, task.tenant, outcome.outputs, room)
+            write = partial(_write, upstream, watch, outcome.id)
+            room = _upload(write, outcome.outputs, room)
             if outcome.dump:
-                room = _upload(upstream, task.tenant, outcome.dump, room)
+                room = _upload(write, outcome.dump, room)
             stored.append(outcome)
         except (LeaseLost, Unavailable):
             raise
@@ -107,13 +110,18 @@ def store(upstream: Upstream, task: Task, report: Report) -> Stored:
     return Stored(replace(report, outcomes=stored), complete)
 
 
-def _upload(upstream: Upstream, tenant: str, tensors: Tensors, room: int) -> int:
+def _write(upstream: Upstream, watch: Watch, job: int, data: memoryview) -> Digest:
+    with watch.storing(job):
+        return upstream.write(watch.task.tenant, data)
+
+
+def _upload(write: Callable[[memoryview], Digest], tensors: Tensors, room: int) -> int:
     """Replaces what may not stay inline with a blob, and returns the room that is left."""
     for name, tensor in tensors.items():
         data = tensor.data or b""
         if len(data) <= limits.INLINE_BYTES and len(data) <= room:
             room -= len(data)
         else:
-            blob = upstream.write(tenant, memoryview(data))
+            blob = write(memoryview(data))
             tensors[name] = Tensor(tensor.dtype, tensor.shape, blob=blob)
     return room

@@ -12,6 +12,7 @@ from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
 from graphmill_worker.devices.interface import DevicePoisoned
 from graphmill_worker.execution.executor import Executor
+from graphmill_worker.process.retries import Retries
 from graphmill_worker.process.tasks import Tasks
 from graphmill_worker.supervision.exits import Exit, leave
 
@@ -31,12 +32,13 @@ class Heartbeats:
         welcome: Welcome,
         executor: Executor,
         tasks: Tasks,
+        retries: Retries,
     ) -> None:
         # A heartbeat is never repeated, since the next one has fresher news.
         timeout = max(welcome.lease_seconds / 2, 2.0)
         self._transport = Transport(settings.url, settings.token, patience=0, timeout=timeout)
         self._worker, self._interval = worker_id, welcome.heartbeat_seconds
-        self._executor, self._tasks = executor, tasks
+        self._executor, self._tasks, self._retries = executor, tasks, retries
         self._due = threading.Event()
         self._last_contexts: list[Context] = []
         self._to_free: queue.SimpleQueue[ContextKey | int] = queue.SimpleQueue()
@@ -89,15 +91,18 @@ class Heartbeats:
             if self._reachable:
                 log.warning("%s; trying until it answers", error)
             self._reachable = False
+            self._retries.note_heartbeat(answered=False)
             return
         if not self._reachable:
             log.info("the scheduler answers again")
         self._reachable = True
+        self._retries.note_heartbeat(answered=True)
         self._take(orders)
         self.drained = heartbeat.leaving and orders.state == "drained"
 
     def _take(self, orders: Orders) -> None:
         self._tasks.cancel(orders.cancel)
+        self._tasks.drop(orders.drop)
         targets: list[ContextKey | int] = [*orders.release, *orders.evict]
         for target in targets:
             if target not in self._pending:

@@ -70,8 +70,8 @@ class Process:
             leave(Exit.RESTART, str(error))
         except Error as error:
             leave(Exit.REFUSED, str(error))
-        tasks = Tasks(executor, link, self._holder.set)
-        heartbeats = Heartbeats(self._settings, self._id, welcome, executor, tasks)
+        tasks = Tasks(executor, link, self._holder)
+        heartbeats = Heartbeats(self._settings, self._id, welcome, executor, tasks, link.retries)
 
         def run_task(task_id: int, payload: str | None) -> None:
             tasks.run(task_id, payload)

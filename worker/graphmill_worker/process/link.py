@@ -1,36 +1,38 @@
-"""The worker's calls to the scheduler about tasks and blobs. Each waits for as long as it takes."""
+"""The worker's calls to the scheduler about tasks and blobs."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from graphmill_models import limits, tensors
 from graphmill_models.api import blobs, protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.protocol import Compiled, ReadState, Report, Revision, Save, State, Task
-from graphmill_models.errors import Error, NotFound
+from graphmill_models.api.routes import ReplyT, RequestT, Route
+from graphmill_models.errors import Error, NotFound, Unavailable
 from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
 from graphmill_models.tensors import Digest
 from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, ReportRejected
+from graphmill_worker.execution import watches
 from graphmill_worker.process.cache import BlobCache
+from graphmill_worker.process.retries import Retries
 
 
 class SchedulerLink:
     """The executor's `Upstream`, over HTTP."""
 
     def __init__(self, settings: WorkerSettings, worker_id: str) -> None:
-        self._transport = Transport(settings.url, settings.token, patience=math.inf)
+        self._transport = Transport(settings.url, settings.token, patience=0)
+        self.retries = Retries()
         self._cache = BlobCache(settings.cache, settings.cache_bytes)
         self._worker = worker_id
         self._serving: dict[int, Task] = {}
 
     def task(self, task_id: int) -> Task:
         with _leased():
-            return self._transport.call(
-                protocol.GET_TASK, Empty(), worker=self._worker, task=task_id
-            )
+            return self._call(protocol.GET_TASK, Empty(), worker=self._worker, task=task_id)
 
     @contextmanager
     def serving(self, task: Task) -> Iterator[None]:
@@ -43,30 +45,30 @@ class SchedulerLink:
 
     def report(self, task_id: int, report: Report) -> bool:
         try:
-            call = self._transport.call
-            return call(protocol.REPORT, report, worker=self._worker, task=task_id).accepted
+            return self._call(protocol.REPORT, report, worker=self._worker, task=task_id).accepted
+        except (LeaseLost, Unavailable):
+            raise
         except Error as error:
             raise ReportRejected(str(error)) from error
 
     def revision(self, revision: int) -> Revision:
         # A revision outlives the jobs that use it, so it is gone only if they are.
         with _leased():
-            return self._transport.call(protocol.GET_REVISION, Empty(), revision=revision)
+            return self._call(protocol.GET_REVISION, Empty(), revision=revision)
 
     def state(self, task: Task, *, log: bool) -> State:
         with _leased():
-            return self._transport.call(
-                protocol.GET_STATE, ReadState(log), worker=self._worker, task=task.id
-            )
+            return self._call(protocol.GET_STATE, ReadState(log), worker=self._worker, task=task.id)
 
     def save(self, save: Save) -> bool:
-        return self._transport.call(protocol.SAVE, save, worker=self._worker).accepted
+        return self._call(protocol.SAVE, save, worker=self._worker).accepted
 
     def read(self, tenant: str, digest: Digest) -> bytearray:
+        watches.check()
         if (cached := self._cache.get(tenant, digest)) is not None:
             return cached
         try:
-            data = self._transport.download(digest, tenant)
+            data = self.retries.run(partial(self._transport.download, digest, tenant))
         except NotFound as error:
             raise DamagedBlob(digest) from error
         if not self._is_input(digest):
@@ -74,9 +76,14 @@ class SchedulerLink:
         return data
 
     def write(self, tenant: str, data: memoryview) -> Digest:
+        watches.check()
         digest = tensors.digest(data)
-        if self._transport.call(blobs.OFFER, blobs.Offer([digest], tenant)).digests:
-            self._transport.upload(data, digest, tenant)
+        if self._call(blobs.OFFER, blobs.Offer([digest], tenant)).digests:
+            # A checkpoint has no job to fail. Its steps are safe in the log until there is room.
+            watch = watches.current()
+            saving = watch is not None and watch.task.kind == "checkpoint"
+            upload = partial(self._transport.upload, data, digest, tenant)
+            self.retries.run(upload, fail_if_full=not saving)
         return digest
 
     def find_damaged(self, tenant: str, digests: list[Digest]) -> list[Digest]:
@@ -85,14 +92,14 @@ class SchedulerLink:
         with suppress(NotFound):
             while digests:
                 offer = blobs.Offer(digests[: limits.JOBS_PER_REQUEST], tenant)
-                missing = self._transport.call(protocol.CHECK_BLOBS, offer, worker=self._worker)
+                missing = self._call(protocol.CHECK_BLOBS, offer, worker=self._worker)
                 damaged += set(missing.digests) - set(missing.unchecked)
                 digests = missing.unchecked + digests[limits.JOBS_PER_REQUEST :]
         return damaged
 
     def find_build(self, tenant: str, key: str) -> Path | None:
         try:
-            digest = self._transport.call(protocol.GET_BUILD, Compiled(tenant), key=key).blob
+            digest = self._call(protocol.GET_BUILD, Compiled(tenant), key=key).blob
             if digest is None:
                 return None
             self.read(tenant, digest)
@@ -103,7 +110,12 @@ class SchedulerLink:
 
     def share_build(self, tenant: str, key: str, path: Path) -> None:
         digest = self.write(tenant, memoryview(path.read_bytes()))
-        self._transport.call(protocol.PUT_BUILD, Compiled(tenant, digest), key=key)
+        self._call(protocol.PUT_BUILD, Compiled(tenant, digest), key=key)
+
+    def _call(
+        self, route: Route[RequestT, ReplyT], request: RequestT, /, **params: object
+    ) -> ReplyT:
+        return self.retries.run(partial(self._transport.call, route, request, **params))
 
     def _is_input(self, digest: Digest) -> bool:
         jobs = (job for task in list(self._serving.values()) for job in task.jobs)

@@ -5,32 +5,37 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import msgspec
 
 from graphmill_models import ids
 from graphmill_models.api.protocol import ContextKey, Report, Task
-from graphmill_models.errors import JobFailed
-from graphmill_worker.data.upstream import LeaseLost, ReportRejected
+from graphmill_models.errors import JobFailed, Unavailable
+from graphmill_models.limits import MIB
+from graphmill_worker.data.upstream import HandedBack, LeaseLost, ReportRejected
 from graphmill_worker.devices.interface import DevicePoisoned
 from graphmill_worker.execution.executor import Executor
 from graphmill_worker.execution.watches import Watch, blame
 from graphmill_worker.process.link import SchedulerLink
 from graphmill_worker.supervision.exits import Exit, leave
+from graphmill_worker.supervision.holder import DeviceHolder
 
 _REMEMBERED = 1024
 """How many reported tasks are remembered, so that a repeated or late message is ignored."""
+
+ABANDON_SECONDS = 2.0
+"""How long a batch that nobody wants may run on, if a restart would have nothing to load again."""
+
+_LOADED_PER_SECOND = 256 * MIB
 
 _decoder = msgspec.msgpack.Decoder(Task)
 log = logging.getLogger(__name__)
 
 
 class Tasks:
-    def __init__(
-        self, executor: Executor, link: SchedulerLink, note_holder: Callable[[int | None], None]
-    ) -> None:
-        self._executor, self._link, self._note_holder = executor, link, note_holder
+    def __init__(self, executor: Executor, link: SchedulerLink, holder: DeviceHolder) -> None:
+        self._executor, self._link, self._holder = executor, link, holder
         self._lock = threading.Lock()
         self._held: dict[int, Watch | None] = {}
         self._reported: deque[int] = deque(maxlen=_REMEMBERED)
@@ -47,14 +52,16 @@ class Tasks:
             task = self._link.task(task_id) if payload is None else _decode(payload)
             with self._link.serving(task):
                 self._perform(task)
-        except LeaseLost as error:
+        except (LeaseLost, Unavailable) as error:
+            # Heartbeats no longer list it, so the scheduler takes back any lease that is left.
             log.info("dropping a task: %s", error, extra={"task": task_id})
         except DevicePoisoned as error:
+            self._holder.pin(self._executor.lost_in)
             leave(Exit.CRASHED, f"the device is of no more use: {error}")
         except Exception:
             log.exception("a task could be neither run nor failed", extra={"task": task_id})
             # Whichever task is computing meanwhile is not to blame.
-            self._note_holder(task_id)
+            self._holder.pin(task_id)
             leave(Exit.CRASHED, "giving its jobs back to the scheduler")
         finally:
             del self._held[task_id]
@@ -64,19 +71,39 @@ class Tasks:
             if watch:
                 watch.cancel(jobs)
 
+    def drop(self, tasks: Collection[int]) -> None:
+        for task_id in tasks:
+            if watch := self._held.get(task_id):
+                watch.lose_lease()
+
     def enforce_limits(self) -> None:
-        """Ends the process if a batch must be stopped, after reporting its jobs."""
+        """Ends the process if a task has not left the device when it should, after reporting it.
+
+        The supervisor's farewell then hands back the other tasks, which are not to blame.
+        """
         for task_id, watch in self._held.copy().items():
-            if watch and (interruption := watch.interruption(time.monotonic())):
+            if watch and (interruption := watch.overdue(time.monotonic(), self._grace)):
                 try:
-                    self._link.report(task_id, interruption.report)
+                    if not watch.lost:
+                        self._link.report(task_id, interruption.report)
                 finally:
-                    leave(Exit.RESTART, f"restarting, since {interruption.reason}")
+                    self._holder.pin(task_id)
+                    leave(Exit.RESTART, f"restarting, since {interruption}")
+
+    def _grace(self) -> float:
+        """Unwanted work may waste about as much time as a restart would."""
+        resident = sum(context.bytes for context in self._executor.contexts())
+        return ABANDON_SECONDS + resident / _LOADED_PER_SECOND
 
     def _perform(self, task: Task) -> None:
-        watch = self._held[task.id] = Watch(task, self._note_holder)
+        watch = self._held[task.id] = Watch(task, self._holder.set)
         try:
-            outcomes = self._executor.perform(task, watch)
+            with watch.as_current():
+                outcomes = self._executor.perform(task, watch)
+        except HandedBack as reason:
+            log.info("handing a task back: %s", reason, extra=_fields(task))
+            self._link.report(task.id, Report(seconds=watch.device_seconds, handed_back=True))
+            self._executor.raise_if_lost()
         except (LeaseLost, DevicePoisoned):
             raise
         except ReportRejected as error:

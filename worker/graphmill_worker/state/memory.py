@@ -10,7 +10,7 @@ from graphmill_models.api.protocol import ContextKey, Task
 from graphmill_models.errors import JobFailed
 from graphmill_models.limits import INLINE_BYTES, MIB, size_text
 from graphmill_models.tensors import Output
-from graphmill_worker.data.upstream import Upstream
+from graphmill_worker.data.upstream import LeaseLost, Upstream
 from graphmill_worker.devices.interface import Device
 from graphmill_worker.state import checkpoints
 from graphmill_worker.state.contexts import ContextRegistry
@@ -162,6 +162,8 @@ class Memory:
             return
         try:
             save = checkpoints.snapshot(session, self._device, copy=False).commit(self._upstream)
+        except LeaseLost:
+            raise
         except Exception as error:
             self._device.check(error)
             log.warning("Session %s was not saved, and will be replayed: %s", session.name, error)
