@@ -112,7 +112,7 @@ REVISIONS = Table(
     *optional(Boolean, "writes"),
     *optional(LargeBinary, "written"),
     *optional(Text, "failure", "notice"),
-    *optional(Double, "cost", "died_at"),
+    *optional(Double, "cost", "growth", "died_at"),
     *required(Int, "deaths", default="0"),
     *required(Boolean, "parked", default="false"),
     Index("revisions_by_session", "session"),

@@ -135,6 +135,8 @@ class Revision(Row):
     died_at: float | None = None
     parked: bool = False
     """It could not be leased, so a sweep watches for when it can."""
+    growth: float | None = None
+    """The bytes of blobs that its last task gave for a byte of input."""
 
 
 class Variable(Row):

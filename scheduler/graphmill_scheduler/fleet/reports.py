@@ -114,7 +114,10 @@ def _learn(
     if task.kind != "run":
         return
     revision.deaths = 0
-    cost = report.seconds / sum(max(ending.job.size, 1) for ending in succeeded)
+    size = sum(max(ending.job.size, 1) for ending in succeeded)
+    outputs = (tensor for ending in succeeded for tensor in ending.outcome.outputs.values())
+    revision.growth = sum(tensor.nbytes for tensor in outputs if tensor.blob) / size
+    cost = report.seconds / size
     revision.cost = cost + _COST_MEMORY * ((revision.cost or cost) - cost)
     # A removed graph's last jobs are not the steps of another that has taken its name.
     if graph and graph.id < revision.id:

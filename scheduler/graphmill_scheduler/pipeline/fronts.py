@@ -85,7 +85,8 @@ def batch_cost(tx: Transaction, job: Waiting) -> BatchCost:
     if job.revision is None or job.kind != "run":
         return BatchCost()
     max_batch = definitions.of(tx, job.revision).options.max_batch
-    return BatchCost(max_batch or 1, tx.need(Revision, job.revision).cost)
+    revision = tx.need(Revision, job.revision)
+    return BatchCost(max_batch or 1, revision.cost, revision.growth)
 
 
 def format_changes(tx: Transaction, session: Session, job: Waiting) -> dict[str, Format]:

@@ -9,6 +9,9 @@ from graphmill_models import limits, padding
 MAX_JOBS = 1024
 MAX_BYTES = 256 * limits.MIB
 
+MAX_OUTPUT_BYTES = 64 * limits.MIB
+"""A task keeps its slot while it uploads, however little it had to compute."""
+
 TASK_SECONDS = 1.0
 """How long a task should take at most, which is how long it can hold up an urgent job."""
 
@@ -44,6 +47,13 @@ class BatchCost(Struct, frozen=True):
     max_rows: int = 1
     per_byte: float | None = None
     """Seconds for a byte of input. None until a job has been timed."""
+    growth: float | None = None
+    """The bytes of blobs that it gives for a byte of input."""
+
+    @property
+    def max_bytes(self) -> float:
+        """The most input that a task takes."""
+        return min(MAX_BYTES, MAX_OUTPUT_BYTES / self.growth) if self.growth else MAX_BYTES
 
     def seconds(self, size: int) -> float:
         return TASK_SECONDS if self.per_byte is None else self.per_byte * max(size, 1)
@@ -56,11 +66,12 @@ def capacity(head: Waiting, cost: BatchCost) -> int:
     if head.suspect:
         return head.piece
     batch = 1 if head.barrier else max(1, cost.max_rows // max(head.rows, 1))
+    most = min(max(1, cost.max_bytes / max(head.size, 1)), MAX_JOBS)
     if not cost.per_byte:
-        return min(batch, MAX_JOBS)
+        return int(min(batch, most))
     each = cost.seconds(head.size)
     full = TASK_SECONDS / each if head.barrier else min(batch, TASK_SECONDS / each)
-    return int(min(max(1, full, QUICK_SECONDS / each), MAX_JOBS))
+    return int(min(max(1, full, QUICK_SECONDS / each), most))
 
 
 def steps(window: Sequence[Waiting], cost: BatchCost) -> list[Waiting]:
@@ -69,7 +80,7 @@ def steps(window: Sequence[Waiting], cost: BatchCost) -> list[Waiting]:
     taken, size = [head], head.size
     for job in rest:
         size += job.size
-        if not _alike(job, head) or size > MAX_BYTES:
+        if not _alike(job, head) or size > cost.max_bytes:
             break
         taken.append(job)
     return taken
@@ -89,7 +100,9 @@ def batch(window: Sequence[Waiting], cost: BatchCost) -> list[Waiting]:
     for job in company:
         rows, size = rows + job.rows, size + job.size
         seconds, less_urgent = cost.seconds(size), job.priority < head.priority
-        if seconds > TASK_SECONDS or size > MAX_BYTES or (less_urgent and len(taken) >= MIXED_JOBS):
+        if seconds > TASK_SECONDS or size > cost.max_bytes:
+            break
+        if less_urgent and len(taken) >= MIXED_JOBS:
             break
         if seconds > QUICK_SECONDS and (job.id not in mates or rows > cost.max_rows):
             break

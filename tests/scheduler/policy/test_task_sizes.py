@@ -1,4 +1,11 @@
-from graphmill_scheduler.policy.batching import MIXED_JOBS, BatchCost, Waiting, batch, steps
+from graphmill_scheduler.policy.batching import (
+    MAX_OUTPUT_BYTES,
+    MIXED_JOBS,
+    BatchCost,
+    Waiting,
+    batch,
+    steps,
+)
 
 
 def waiting(
@@ -61,3 +68,11 @@ def test_batches_are_cut_from_the_sorted_lengths_so_that_no_stragglers_are_left(
     first = batch(window, BatchCost(3, 0.05))
     second = batch([job for job in window if job not in first], BatchCost(3, 0.05))
     assert (sorted(numbers(first)), sorted(numbers(second))) == ([0, 1, 2], [3, 4, 5])
+
+
+def test_a_task_takes_only_as_many_jobs_as_it_can_soon_upload_the_outputs_of():
+    readers = list(map(waiting, range(500)))
+    writers = [waiting(at, barrier=True) for at in range(500)]
+    for growth, count in ((MAX_OUTPUT_BYTES / 10, 10), (2 * MAX_OUTPUT_BYTES, 1), (0, 500)):
+        cost = BatchCost(512, 1e-6, growth)
+        assert (len(batch(readers, cost)), len(steps(writers, cost))) == (count, count)

@@ -8,7 +8,7 @@ import torch
 
 from graphmill_models.graph.signatures import Port
 from graphmill_models.tensors import ITEM_BYTES, Shape, Tensor, Tensors, TensorSpec
-from graphmill_worker.data.tensors import Job, Value, as_torch, from_bytes, inline
+from graphmill_worker.data.tensors import Job, Value, as_torch, borrowed, from_bytes
 from graphmill_worker.devices.interface import Device
 
 
@@ -74,7 +74,7 @@ class Batch:
         """Each job's rows of these host tensors. Slicing bytes is ten times faster than tensors."""
         shares: list[Tensors] = [{} for _ in self.jobs]
         for name, output in outputs.items():
-            whole = inline(output)
+            whole = borrowed(output)
             dtype, tail, data = whole.dtype, whole.shape[1:], whole.data or b""
             row_bytes, start = len(data) // self.rows, 0
             shapes = {count: (count, *tail) for count in set(self.counts)}

@@ -1,7 +1,9 @@
 """A graph made ready for one device, and for one set of formats of its variables."""
 
+import math
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import torch
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from graphmill_models.graph import graphs, optimizers, precision
 from graphmill_models.graph.graphs import Graph, Variable
 from graphmill_models.graph.optimizers import Training
 from graphmill_models.options import PRECISION_DTYPES, Layout
-from graphmill_models.tensors import Tensors, TensorSpec, byte_size
+from graphmill_models.tensors import ITEM_BYTES, Tensors, TensorSpec, byte_size
 from graphmill_worker.batching.guard import Guard
 from graphmill_worker.batching.planner import BatchPlanner
 from graphmill_worker.builds.compiler import Compiler
@@ -20,6 +22,7 @@ from graphmill_worker.builds.formats import VariableFormat, exact
 from graphmill_worker.builds.tiers import Tiers
 from graphmill_worker.devices.interface import Device
 from graphmill_worker.graphs.modules import build_module, written_variables
+from graphmill_worker.graphs.mutations import find_mutations
 from graphmill_worker.torch_internals import OpOverload, node_at_line
 
 
@@ -81,6 +84,21 @@ class Build:
             )
             for name, variable in zip(self.names, self.graph.variables, strict=True)
         ]
+
+    @cached_property
+    def writes_inputs(self) -> bool:
+        return find_mutations(self.graph).writes_inputs
+
+    def output_bytes(self, shapes: Iterable[Sequence[int]]) -> int:
+        """The least that inputs of these shapes give. A size that is no input's counts as 1."""
+        sizes: dict[int | str, int] = {}
+        for port, shape in zip(self.signature.inputs, shapes, strict=True):
+            sizes.update(zip(port.shape, shape, strict=True))
+        return sum(
+            math.prod(n if isinstance(n, int) else sizes.get(n, 1) for n in port.shape)
+            * ITEM_BYTES[port.dtype]
+            for port in self.signature.outputs
+        )
 
     def training_bytes(self) -> int:
         sizes = {name: v.nbytes for name, v in zip(self.names, self.graph.variables, strict=True)}

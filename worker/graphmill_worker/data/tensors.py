@@ -1,6 +1,7 @@
 """A job's tensors as bytes, as blobs, and as torch tensors in the host's memory."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 from msgspec import Struct
@@ -9,6 +10,7 @@ from graphmill_models import arrays
 from graphmill_models.api.protocol import Work
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.signatures import Port
+from graphmill_models.limits import INLINE_BYTES
 from graphmill_models.tensors import Shape, Tensor, TensorSpec, byte_size
 from graphmill_worker.data.upstream import DamagedBlob, Upstream
 
@@ -17,7 +19,7 @@ Value = Tensor | torch.Tensor
 
 
 class Job(Struct, gc=False):
-    """Work with its inputs at hand. They are never given to a graph, which might change them."""
+    """Work with its inputs at hand. They are never given to a graph that might change them."""
 
     work: Work
     inputs: Mapping[str, Value]
@@ -32,15 +34,18 @@ def input_bytes(job: Job) -> int:
 
 
 def on_device(
-    job: Job, ports: Sequence[Port], copy_in: Callable[[torch.Tensor], torch.Tensor]
+    job: Job,
+    ports: Sequence[Port],
+    copy_in: Callable[[torch.Tensor], torch.Tensor],
+    *,
+    only_read: bool = False,
 ) -> list[torch.Tensor]:
-    """One job's inputs, as copies that the graph may change."""
+    """One job's inputs, as copies that the graph may change, unless they are `only_read`."""
     copies = []
     for port in ports:
         moved = copy_in(tensor := as_torch(job.inputs[port.name]))
-        copies.append(
-            moved.clone(memory_format=torch.contiguous_format) if moved is tensor else moved
-        )
+        shared = moved is tensor and not (only_read and tensor.is_contiguous())
+        copies.append(moved.clone(memory_format=torch.contiguous_format) if shared else moved)
     return copies
 
 
@@ -68,6 +73,26 @@ def as_torch(value: Value) -> torch.Tensor:
 
 def inline(host: torch.Tensor) -> Tensor:
     return Tensor(dtype_name(host.dtype), tuple(host.shape), bytes(to_bytes(host)))
+
+
+def borrowed(host: torch.Tensor) -> Tensor:
+    """Like `inline`, but large data is a view. Nothing may write the tensor until it is stored."""
+    if host.nbytes <= INLINE_BYTES:
+        return inline(host)
+    # A view serves as bytes do, and is a blob by the time that it is reported.
+    return Tensor(dtype_name(host.dtype), tuple(host.shape), cast(bytes, to_bytes(host)))
+
+
+def fit_to_borrow(outputs: list[torch.Tensor], variables: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies the large outputs that are views of a variable, or of something far larger."""
+
+    def is_fit(output: torch.Tensor) -> bool:
+        storage = output.untyped_storage()
+        return storage.nbytes() <= 2 * output.nbytes and not any(
+            variable.untyped_storage().data_ptr() == storage.data_ptr() for variable in variables
+        )
+
+    return [t if t.nbytes <= INLINE_BYTES or is_fit(t) else t.clone() for t in outputs]
 
 
 def from_bytes(data: bytes | bytearray | memoryview, dtype: str, shape: Shape) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from graphmill_models.api.protocol import ContextKey, Outcome, Report
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph import operators
-from graphmill_worker.data.tensors import Job, as_torch, inline, input_bytes
+from graphmill_worker.data.tensors import Job, as_torch, borrowed, input_bytes
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.execution.outcomes import (
     attempt,
@@ -72,5 +72,5 @@ class OpRunner:
             timings = clock.timings()
             if work.chained:
                 runtime.memory.keep(session, work.id, outputs)
-        share = {name: inline(host) for name, host in zip(outputs, on_host, strict=True)}
+        share = {name: borrowed(host) for name, host in zip(outputs, on_host, strict=True)}
         return Outcome(work.id, "succeeded", share, timings=timings)

@@ -5,11 +5,14 @@ Only building and computing hold the compute lock, so one task's transfers overl
 
 import logging
 import threading
+import time
 from _thread import LockType
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+
+from msgspec.structs import replace
 
 from graphmill_models.api.protocol import Context, ContextKey, Outcome, Report, Task
 from graphmill_models.errors import InvalidInput
@@ -22,10 +25,10 @@ from graphmill_worker.devices.events import EventManager
 from graphmill_worker.devices.interface import Device, DevicePoisoned
 from graphmill_worker.execution.calls import OpRunner
 from graphmill_worker.execution.loading import Built, Loader, inspect
-from graphmill_worker.execution.outcomes import TaskStopped, combined, split_cancelled
+from graphmill_worker.execution.outcomes import TaskStopped, combined, output_bytes, split_cancelled
 from graphmill_worker.execution.reads import ReadRunner
 from graphmill_worker.execution.runtime import Runtime
-from graphmill_worker.execution.transfers import Fetched, Fetcher, Stored, store
+from graphmill_worker.execution.transfers import Fetched, Fetcher, Outbox, Stored, in_rounds
 from graphmill_worker.execution.watches import Watch
 from graphmill_worker.execution.writes import WriteRunner
 from graphmill_worker.ops import plugins
@@ -39,6 +42,9 @@ log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.1
 """How often a task that is waiting for its turn asks whether it is still wanted."""
+
+_ROUNDS_SECONDS = 1.0
+"""After this a task begins no further round. Its other jobs are queued again, to free its slot."""
 
 _PREFETCH_SHARE = 1 / 32
 """A task that is waiting for the device may prefetch this much of the budget."""
@@ -56,6 +62,8 @@ class Executor:
         self._runtime = Runtime(device, events, self._memory, counters)
         self._loader = Loader(self._runtime, upstream, self._compiler)
         self._lock = threading.Lock()
+        self._oversized = threading.Lock()
+        """Held for a job whose inputs alone exceed a round, so that two are never here at once."""
         self._uncommitted: dict[int, Session] = {}
         """By task: the sessions that hold writes which the scheduler has yet to accept."""
         self._lost: DevicePoisoned | None = None
@@ -72,21 +80,46 @@ class Executor:
             report = inspect(self._upstream, task)
             self._report(task, Stored(report, complete=True))
             return report.outcomes
-        fetched = self._fetch(task)
         committed = False
         try:
-            with self._holding_device(task.session, watch):
-                session = self._memory.use(task)
-                built = self._build(task, session, fetched.jobs)
-                computed = self._compute(task, session, built.build, fetched.jobs, watch)
-            report = combined([fetched.report, built.report, computed])
-            report.handed_back = self.lost_in not in (None, task.id)
-            stored = store(self._upstream, task, report, watch)
+            stored = self._work_through(task, watch)
             committed = self._report(task, stored)
         finally:
             self._end_writes(task, committed)
         self.raise_if_lost()
         return stored.report.outcomes
+
+    def _work_through(self, task: Task, watch: Watch) -> Stored:
+        """Fetches, computes and stores, in as many rounds as the tensors' sizes call for."""
+        outbox, most = Outbox(self._upstream, watch), self._memory.round_bytes
+        until = time.monotonic() + _ROUNDS_SECONDS
+        for works, nbytes in in_rounds(task.jobs, most):
+            with _locked(self._oversized, watch) if nbytes > most else nullcontext():
+                jobs, failures = self._fetch(replace(task, jobs=works))
+                outbox.add(failures)
+                while jobs:
+                    may_go_on = self._round(task, jobs, watch, outbox)
+                    # Nobody else may have a writer's session between rounds, so it has only one.
+                    if not may_go_on or task.writes or time.monotonic() > until:
+                        return outbox.stored
+        return outbox.stored
+
+    def _round(self, task: Task, jobs: list[Job], watch: Watch, outbox: Outbox) -> bool:
+        """Takes the jobs that it ends out of `jobs`, and says False if the task was stopped."""
+        with ExitStack() as until_stored:
+            with self._holding_device(task.session, watch):
+                session = self._memory.use(task)
+                built = self._build(task, session, jobs)
+                computed = self._compute(task, session, built.build, jobs, watch)
+                nbytes = output_bytes(computed)
+                until_stored.enter_context(self._memory.sending(nbytes))
+            report = combined([built.report, computed])
+            report.handed_back = self.lost_in not in (None, task.id)
+            # Their inputs are freed before their outputs are sent.
+            ended = {outcome.id for outcome in report.outcomes}
+            jobs[:] = [job for job in jobs if job.work.id not in ended]
+            outbox.add(report)
+        return not jobs or nbytes > self._memory.round_bytes
 
     def _fetch(self, task: Task) -> Fetched:
         """The jobs with their inputs at hand."""
@@ -110,11 +143,13 @@ class Executor:
     def _compute(
         self, task: Task, session: Session, build: Build | None, jobs: list[Job], watch: Watch
     ) -> Report:
-        """The jobs' outcomes. If the task is stopped, those that ended before it still count."""
-        parts = []
+        """The outcomes of a round. If the task is stopped, those that ended before still count."""
+        parts, room = [], self._memory.round_bytes
         try:
             for part in self._run(task, session, build, jobs, watch):
                 parts.append(part)
+                if (room := room - output_bytes(part)) < 0:
+                    break
         except (TaskStopped, DevicePoisoned) as stop:
             return combined([*parts, self._stopped(stop)])
         return combined([*parts, Report(notice=build.take_notice())] if build else parts)
@@ -198,7 +233,8 @@ class Executor:
                     with self._as_holder(watch) if watch else nullcontext():
                         yield
                     return
-            resident.committed.wait(_CHECK_SECONDS)
+            if not resident.committed.wait(_CHECK_SECONDS) and watch:
+                watch.check()
 
     @contextmanager
     def _as_holder(self, watch: Watch) -> Iterator[None]:

@@ -58,6 +58,12 @@ def combined(parts: Iterable[Report]) -> Report:
     return whole
 
 
+def output_bytes(report: Report) -> int:
+    """What its outputs and dumps take in the host's memory."""
+    groups = (group for outcome in report.outcomes for group in (outcome.outputs, outcome.dump))
+    return sum(len(tensor.data or b"") for group in groups if group for tensor in group.values())
+
+
 def split_cancelled(jobs: Sequence[Job], watch: Watch) -> tuple[list[Job], list[Outcome]]:
     """The jobs that are still wanted, and the outcomes of the others."""
     wanted, cancelled = [], []

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from graphmill_models.api.protocol import Outcome, Report
 from graphmill_models.errors import JobFailed
+from graphmill_models.limits import MIB
 from graphmill_models.tensors import Tensors
-from graphmill_worker.batching.batches import Batch, part
+from graphmill_worker.batching.batches import Batch, part, row_count
 from graphmill_worker.batching.shapes import Shapes, reshaped, shapes_of
 from graphmill_worker.builds.build import Build
-from graphmill_worker.data.tensors import Job, inline, input_bytes, on_device
+from graphmill_worker.data.tensors import Job, borrowed, fit_to_borrow, input_bytes, on_device
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.devices.events import Stopwatch
 from graphmill_worker.execution.outcomes import (
@@ -49,7 +50,7 @@ class ReadRunner:
 
     def _run_together(self, jobs: list[Job]) -> Iterator[Report]:
         batch = self._planner.batch(jobs)
-        if batch is None or batch.nbytes >= self._too_large:
+        if batch is None or self._is_too_large(batch):
             yield from self._run_in_halves(jobs)
             return
         result = attempt(partial(self._compute_batch, batch), jobs, self._device, self._build)
@@ -64,6 +65,14 @@ class ReadRunner:
         else:
             self._too_large = batch.nbytes
             yield from self._run_in_halves(jobs)
+
+    def _is_too_large(self, batch: Batch) -> bool:
+        return batch.nbytes >= self._too_large or self._gives(batch) > self._memory.round_bytes
+
+    def _gives(self, given: Batch | Job) -> int:
+        """The least that its outputs take."""
+        specs = given.specs if isinstance(given, Batch) else given.inputs
+        return self._build.output_bytes(specs[p.name].shape for p in self._build.signature.inputs)
 
     def _run_in_halves(self, jobs: Sequence[Job]) -> Iterator[Report]:
         yield from self.run(jobs[: len(jobs) // 2])
@@ -84,6 +93,8 @@ class ReadRunner:
         """Out of memory, it evicts, then runs in ever smaller parts, and only then fails."""
         rows = self._planner.divisible_rows(job)
         part_rows = min(rows, self._planner.limit)
+        sizes = input_bytes(job), self._gives(job)
+        self._memory.wait_for_uploads(sum(sizes))
         while True:
             inspection = inspection_of(job.work, self._runtime)
             compute = partial(
@@ -92,7 +103,7 @@ class ReadRunner:
             result = attempt(compute, [job], self._device, self._build)
             if isinstance(result, Outcome):
                 return ended(result, inspection)
-            part_bytes = input_bytes(job) * (part_rows or 1) // (rows or 1)
+            part_bytes = max(sizes) * (part_rows or 1) // (rows or 1)
             if result.out_of_memory and self._evict_for(part_bytes):
                 continue
             if not result.out_of_memory or part_rows < 2 or not self._planner.limit:
@@ -100,14 +111,14 @@ class ReadRunner:
             part_rows = (part_rows + 1) // 2
 
     def _evict_for(self, nbytes: int) -> bool:
-        # Nobody is evicted for inputs that could never fit.
+        # Nobody is evicted for tensors that could never fit.
         could_fit = nbytes <= self._memory.budget
         return could_fit and self._memory.evict_after_oom(self._session, self._build.revision.id)
 
     def _compute_batch(self, batch: Batch) -> Report:
         """Has no outcomes if the guard rejects the outputs. The jobs must then be planned anew."""
         build, works = self._build, [job.work for job in batch.jobs]
-        self._memory.admit(self._session, build.revision.id, batch.nbytes)
+        self._memory.admit(self._session, build.revision.id, batch.nbytes, self._gives(batch))
         with self._watch.running(works), self._session.using(works[0].stream), torch.no_grad():
             clock = self._runtime.events.stopwatch()
             outputs, on_host = self._forward_rows(batch.joined(self._device), clock)
@@ -133,19 +144,23 @@ class ReadRunner:
         build, work = self._build, job.work
         with self._watch.running([work]), self._session.using(work.stream), torch.no_grad():
             parts = self._parts(job, part_rows) if part_rows else [job]
-            self._memory.admit(self._session, build.revision.id, input_bytes(parts[0]))
+            sizes = input_bytes(parts[0]), self._gives(parts[0])
+            self._memory.admit(self._session, build.revision.id, *sizes)
             if build.random:
                 self._device.seed(job.seed)
             clock = self._runtime.events.stopwatch()
             if len(parts) == 1:
-                inputs = on_device(job, build.signature.inputs, self._device.copy_in)
+                # Copying small inputs costs less than finding out whether they need it.
+                only_read = input_bytes(job) > MIB and not build.writes_inputs
+                ports = build.signature.inputs
+                inputs = on_device(job, ports, self._device.copy_in, only_read=only_read)
                 outputs, on_host = self._forward(inputs, clock, inspection)
                 if work.chained:
                     self._memory.keep(self._session, work.id, build.named(outputs))
             else:
                 on_host = reshaped(self._forward_parts(parts, clock), self._squeezed(job))
             timings = clock.timings()
-            share = {name: inline(host) for name, host in build.named(on_host).items()}
+            share = {name: borrowed(host) for name, host in build.named(on_host).items()}
         self._runtime.counters["batches"] += len(parts)
         return Outcome(work.id, "succeeded", share, timings=timings)
 
@@ -166,7 +181,7 @@ class ReadRunner:
         else:
             outputs = build.tiers(variables, inputs)
         clock.lap("compute")
-        on_host = self._device.copy_out(outputs)
+        on_host = fit_to_borrow(self._device.copy_out(outputs), variables)
         clock.lap("copy_out")
         return outputs, on_host
 
@@ -179,11 +194,18 @@ class ReadRunner:
         return reshaped(outputs, declared), reshaped(on_host, declared)
 
     def _forward_parts(self, parts: list[Job], clock: Stopwatch) -> list[torch.Tensor]:
-        ports = self._build.signature.inputs
-        results = [
-            self._forward_rows(on_device(p, ports, self._device.copy_in), clock)[1] for p in parts
-        ]
-        return [torch.cat(pieces) for pieces in zip(*results, strict=True)]
+        """Each part's outputs go straight to their place, so that none is held twice."""
+        build, rows, start = self._build, sum(map(row_count, parts)), 0
+        whole: list[torch.Tensor] = []
+        for job in parts:
+            inputs = on_device(job, build.signature.inputs, self._device.copy_in)
+            pieces = self._forward_rows(inputs, clock)[1]
+            _check_rows(build.named(pieces), row_count(job))
+            whole = whole or [piece.new_empty((rows, *piece.shape[1:])) for piece in pieces]
+            for output, piece in zip(whole, pieces, strict=True):
+                output[start : start + len(piece)] = piece
+            start += row_count(job)
+        return whole
 
     def _rerun(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         build = self._build
@@ -212,7 +234,7 @@ class ReadRunner:
         for job, count in zip(batch.jobs, batch.counts, strict=True):
             declared = self._planner.outputs.declared(self._planner.input_shapes(job))
             shapes = zip(named.items(), declared, strict=True)
-            shares.append({name: inline(part(t, start, shape)) for (name, t), shape in shapes})
+            shares.append({name: borrowed(part(t, start, shape)) for (name, t), shape in shapes})
             start += count
         return shares
 

@@ -9,7 +9,7 @@ from graphmill_models.api.protocol import Outcome
 from graphmill_models.tensors import Tensors
 from graphmill_worker.builds.build import Build
 from graphmill_worker.builds.formats import formatted
-from graphmill_worker.data.tensors import Job, inline, input_bytes, on_device
+from graphmill_worker.data.tensors import Job, borrowed, fit_to_borrow, input_bytes, on_device
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.execution.outcomes import PartialWrite
 from graphmill_worker.execution.runtime import Runtime
@@ -22,7 +22,8 @@ def step(
 ) -> Outcome:
     """Makes the job the session's last write. Any error but `PartialWrite` has changed nothing."""
     device, work = runtime.device, job.work
-    runtime.memory.admit(session, build.revision.id, input_bytes(job))
+    shapes = [job.inputs[port.name].shape for port in build.signature.inputs]
+    runtime.memory.admit(session, build.revision.id, input_bytes(job), build.output_bytes(shapes))
     trainer = session.trainers.find(build)
     held = session.arguments(build)
     undo = [
@@ -37,7 +38,8 @@ def step(
         outputs = _forward_and_backward(build, trainer, held, inputs, inspection)
         clock.lap("compute")
         # Copied before the optimiser moves the weights, of which an output may be a view.
-        share = {name: inline(host) for name, host in build.named(device.copy_out(outputs)).items()}
+        on_host = fit_to_borrow(device.copy_out(outputs), held)
+        share = {name: borrowed(host) for name, host in build.named(on_host).items()}
         if work.chained:
             runtime.memory.keep(session, work.id, build.named(outputs))
         clock.lap("copy_out")

@@ -1,7 +1,6 @@
 """A task's first and last transfers: fetching inputs, and storing outputs. Neither takes a lock."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -9,12 +8,13 @@ import torch
 from msgspec.structs import replace
 
 from graphmill_models import limits
-from graphmill_models.api.protocol import Outcome, Report, Task, Work
+from graphmill_models.api.protocol import Outcome, Report, Work
 from graphmill_models.errors import Error, Failure, Unavailable
-from graphmill_models.tensors import Digest, Output, Tensor, Tensors
+from graphmill_models.tensors import Digest, Output, Tensor, Tensors, blob_sizes
 from graphmill_worker.data.tensors import Job, Value, read_tensor
 from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Upstream
 from graphmill_worker.devices.interface import Device
+from graphmill_worker.execution.outcomes import combined
 from graphmill_worker.execution.watches import Watch
 
 _INLINE_BYTES_PER_REPORT = limits.REQUEST_BYTES // 2
@@ -84,44 +84,71 @@ class Fetcher:
             return host
 
 
-def store(upstream: Upstream, task: Task, report: Report, watch: Watch) -> Stored:
-    """Turns the large outputs into blobs. A job whose outputs the scheduler refuses fails."""
-    if report.replay_error:
-        # The values that the jobs saw or wrote are gone, so all of them must run again.
-        return Stored(replace(report, outcomes=[]), complete=False)
-    outcomes = sorted(report.outcomes, key=attrgetter("id")) if task.writes else report.outcomes
-    stored, room, complete = [], _INLINE_BYTES_PER_REPORT, True
-    for outcome in outcomes:
-        try:
-            write = partial(_write, upstream, watch, outcome.id)
-            room = _upload(write, outcome.outputs, room)
-            if outcome.dump:
-                room = _upload(write, outcome.dump, room)
-            stored.append(outcome)
-        except (LeaseLost, Unavailable):
-            raise
-        except Error as error:
-            refusal = Failure(f"the outputs could not be stored: {error}")
-            stored.append(Outcome(outcome.id, "failed", error=refusal))
-            complete = False
-            if task.writes:
-                # The later writes built on this one. With no outcome, they are queued again.
-                break
-    return Stored(replace(report, outcomes=stored), complete)
+def in_rounds(works: Sequence[Work], most: int) -> Iterator[tuple[list[Work], int]]:
+    """Runs of jobs, with the bytes that they fetch. Only a lone job's are over `most`."""
+    taken: list[Work] = []
+    blobs: dict[Digest, int] = {}
+    nbytes = 0
+    for work in works:
+        if own := blob_sizes(work.inputs.values()):
+            more = sum(size for blob, size in own.items() if blob not in blobs)
+            if taken and nbytes + more > most:
+                yield taken, nbytes
+                taken, blobs, nbytes, more = [], {}, 0, sum(own.values())
+            blobs |= own
+            nbytes += more
+        taken.append(work)
+    yield taken, nbytes
 
 
-def _write(upstream: Upstream, watch: Watch, job: int, data: memoryview) -> Digest:
-    with watch.storing(job):
-        return upstream.write(watch.task.tenant, data)
+class Outbox:
+    """Gathers a task's report. Large outputs become blobs as they come, which frees them."""
 
+    def __init__(self, upstream: Upstream, watch: Watch) -> None:
+        self._upstream, self._watch, self._task = upstream, watch, watch.task
+        self._parts: list[Report] = []
+        self._room, self._complete = _INLINE_BYTES_PER_REPORT, True
 
-def _upload(write: Callable[[memoryview], Digest], tensors: Tensors, room: int) -> int:
-    """Replaces what may not stay inline with a blob, and returns the room that is left."""
-    for name, tensor in tensors.items():
-        data = tensor.data or b""
-        if len(data) <= limits.INLINE_BYTES and len(data) <= room:
-            room -= len(data)
-        else:
-            blob = write(memoryview(data))
-            tensors[name] = Tensor(tensor.dtype, tensor.shape, blob=blob)
-    return room
+    @property
+    def stored(self) -> Stored:
+        report = combined(self._parts)
+        if report.replay_error:
+            # The values that the jobs saw or wrote are gone, so all of them must run again.
+            return Stored(replace(report, outcomes=[]), complete=False)
+        if self._task.writes:
+            report.outcomes.sort(key=attrgetter("id"))
+        return Stored(report, self._complete)
+
+    def add(self, report: Report) -> None:
+        """A job whose outputs the scheduler refuses fails."""
+        stored = []
+        for outcome in [] if report.replay_error else report.outcomes:
+            try:
+                self._upload(outcome.id, outcome.outputs)
+                if outcome.dump:
+                    self._upload(outcome.id, outcome.dump)
+                stored.append(outcome)
+            except (LeaseLost, Unavailable):
+                raise
+            except Error as error:
+                refusal = Failure(f"the outputs could not be stored: {error}")
+                stored.append(Outcome(outcome.id, "failed", error=refusal))
+                self._complete = False
+                if self._task.writes:
+                    # The later writes built on this one. With no outcome, they are queued again.
+                    break
+        self._parts.append(replace(report, outcomes=stored))
+
+    def _upload(self, job: int, tensors: Tensors) -> None:
+        """Replaces what may not stay inline with a blob."""
+        for name, tensor in tensors.items():
+            data = tensor.data or b""
+            if len(data) > limits.INLINE_BYTES or len(data) > self._room:
+                with self._watch.storing(job):
+                    blob = self._upstream.write(self._task.tenant, memoryview(data))
+                tensors[name] = Tensor(tensor.dtype, tensor.shape, blob=blob)
+            else:
+                self._room -= len(data)
+                if type(data) is not bytes:
+                    # A view would keep its whole batch until the report.
+                    tensors[name] = Tensor(tensor.dtype, tensor.shape, bytes(data))

@@ -45,6 +45,7 @@ _READ_STRIDES = _aten("""
 class Mutations:
     written: set[str] = field(default_factory=set)
     """The variables that a run may change."""
+    writes_inputs: bool = False
     needs_exported_strides: bool = False
     """Whether the answer could change with the memory layout of a tensor."""
 
@@ -52,13 +53,16 @@ class Mutations:
 def find_mutations(graph: Graph) -> Mutations:
     tracer = _AliasTracer()
     variables = [frozenset[str | int]([variable.name]) for variable in graph.variables]
-    tracer.follow(graph.body, variables + [tracer.fresh() for _ in graph.signature.inputs])
+    inputs = [tracer.fresh() for _ in graph.signature.inputs]
+    tracer.follow(graph.body, variables + inputs)
+    tracer.mutations.writes_inputs = any(tracer.written & storages for storages in inputs)
     return tracer.mutations
 
 
 class _AliasTracer:
     def __init__(self) -> None:
         self.mutations = Mutations()
+        self.written: set[str | int] = set()
         self._count = 0
         self._maybe_copied: set[str | int] = set()
 
@@ -105,6 +109,7 @@ class _AliasTracer:
                 f"{node.op}. A variable keeps its shape: use the form without the underscore"
             )
         self.mutations.written |= variables
+        self.written |= storages
         if not storages.isdisjoint(self._maybe_copied):
             self.mutations.needs_exported_strides = True
 

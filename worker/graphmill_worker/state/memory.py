@@ -1,8 +1,10 @@
 """The memory budget: which sessions are on the device, and which leave to make room."""
 
 import logging
+import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
@@ -20,6 +22,8 @@ from graphmill_worker.state.weights import SharedWeights
 log = logging.getLogger(__name__)
 
 _WORTH_RETURNING = MIB
+_ROUND_SHARE = 1 / 16
+_SMALLEST_ROUND = 8 * MIB
 _KEPT_SHARE = 1 / 8
 """A session's chained outputs may take this much of the budget."""
 
@@ -40,13 +44,16 @@ class Memory:
         on_stream_end: Callable[[ContextKey], None],
     ) -> None:
         self.budget = budget
+        self.round_bytes = max(int(budget * _ROUND_SHARE), _SMALLEST_ROUND)
+        """How much a task fetches at a time, and how much it computes before it stores that."""
         self.registry = ContextRegistry()
         self.sessions: dict[int, Session] = {}
         """The least recently used comes first."""
         self._device, self._upstream, self._counters = device, upstream, counters
         self._on_stream_end = on_stream_end
         self._weights = SharedWeights()
-        self._unreturned = 0
+        self._unreturned = self._unsent = 0
+        self._sent = threading.Condition()
 
     @property
     def room(self) -> int:
@@ -59,12 +66,42 @@ class Memory:
         self.sessions[session.id] = session
         return session
 
-    def admit(self, session: Session, revision: int, nbytes: int) -> None:
-        """Makes room for a batch's inputs. Small ones are not worth the counting."""
-        if nbytes <= INLINE_BYTES:
+    def admit(self, session: Session, revision: int, inputs: int, outputs: int = 0) -> None:
+        """Makes room for a batch's inputs and outputs. Small ones are not worth the counting.
+
+        Outputs get what room can be made, so only those that exceed the whole budget are refused.
+        """
+        if (nbytes := inputs + outputs) <= INLINE_BYTES:
             return
-        if nbytes > self.budget or not self.make_room(session, revision, lambda: nbytes):
+        if outputs > self.budget:
+            raise OverBudget(f"the outputs take {size_text(outputs)}, which is over the budget")
+        if inputs > INLINE_BYTES and (
+            inputs > self.budget or not self.make_room(session, revision, lambda: inputs)
+        ):
             raise OverBudget("the inputs are over the budget")
+        if nbytes > self.room and nbytes <= self.budget - self.registry.nbytes(session.id):
+            self.make_room(session, revision, lambda: nbytes)
+
+    def wait_for_uploads(self, nbytes: int) -> None:
+        """Until another task's unsent outputs leave this much room, or are gone."""
+        if self._unsent and nbytes > self.round_bytes:
+            with self._sent:
+                self._sent.wait_for(lambda: not self._unsent or nbytes + self._unsent <= self.room)
+
+    @contextmanager
+    def sending(self, nbytes: int) -> Iterator[None]:
+        """Counts outputs far beyond a round's until they are stored, which needs no lock."""
+        if nbytes <= 2 * self.round_bytes:
+            yield
+            return
+        with self._sent:
+            self._unsent += nbytes
+        try:
+            yield
+        finally:
+            with self._sent:
+                self._unsent -= nbytes
+                self._sent.notify_all()
 
     def keep(self, session: Session, job: int, outputs: Mapping[str, torch.Tensor]) -> None:
         """Keeps outputs for the jobs that are chained to them, if that evicts nothing."""

@@ -52,6 +52,7 @@ def upgrade() -> None:
         off = sa.text("false")
         op.add_column(table, sa.Column(flag, sa.Boolean(), nullable=False, server_default=off))
     op.add_column("workers", sa.Column("tenant", sa.Text()))
+    op.add_column("revisions", sa.Column("growth", sa.Double()))
 
 
 def _keep_tenants_out_of_each_others_way() -> None:
