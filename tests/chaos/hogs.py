@@ -28,13 +28,13 @@ class Counter(torch.nn.Module):
 
 
 class Tally(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.register_buffer("total", torch.zeros(1, 1))
+        self.register_buffer("total", torch.zeros(1, width))
 
     def forward(self, x):
         self.total.add_(x)
-        return _count(x) + 0 * self.total
+        return _count(x) + 0 * self.total[:, :1]
 
 
 class Fountain(torch.nn.Module):
@@ -58,9 +58,9 @@ def counter():
 
 
 @cache
-def tally():
-    """A writer that adds its input to the variable `total`, and then counts up to it."""
-    return torch.export.export(Tally(), (torch.ones(1, 1),))
+def tally(nbytes=4):
+    """A writer that adds its input to `total`, a variable of that size, and counts up to it."""
+    return torch.export.export(Tally(nbytes // 4), (torch.ones(1, 1),))
 
 
 @cache

@@ -96,19 +96,37 @@ def test_step_stuck_in_one_operator_costs_a_restart_and_no_other_job(fleet, sess
         assert (job.status(), session.get_variable("total").item()) == ("cancelled", 0)
 
 
-def test_outputs_that_the_store_has_no_room_for_fail_their_jobs(fleet, session):
-    graph, pid = session.add_graph("g", hogs.fountain(32 * MIB)), fleet.scheduler.pid
+@contextmanager
+def store_full(fleet):
+    """Its files may not grow past a size that is ample for the database."""
+    pid = fleet.scheduler.pid
     usual = resource.prlimit(pid, resource.RLIMIT_FSIZE)
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (16 * MIB, usual[1]))
     try:
-        with freeing_the_worker(fleet) as bystander:
-            jobs = graph.submit_many([hogs.number(1), hogs.number(2)])
-            bystander()
-            for job in jobs:
-                with pytest.raises(graphmill.JobFailed, match=r"store is full.*File too large"):
-                    job.result(60)
+        yield
     finally:
         resource.prlimit(pid, resource.RLIMIT_FSIZE, usual)
+
+
+def test_outputs_that_the_store_has_no_room_for_fail_their_jobs(fleet, session):
+    graph = session.add_graph("g", hogs.fountain(32 * MIB))
+    with store_full(fleet), freeing_the_worker(fleet) as bystander:
+        jobs = graph.submit_many([hogs.number(1), hogs.number(2)])
+        bystander()
+        for job in jobs:
+            with pytest.raises(graphmill.JobFailed, match=r"store is full.*File too large"):
+                job.result(60)
+
+
+@pytest.mark.slow
+def test_checkpoint_that_the_store_has_no_room_for_waits_and_loses_no_step(fleet, session):
+    session.add_graph("g", hogs.tally(32 * MIB)).run(hogs.number(2))
+    handed_back = fleet.box.output().count("handing a task back")
+    with store_full(fleet), freeing_the_worker(fleet) as bystander:
+        read = session.get_variable("total", wait=False)
+        wait_until(lambda: fleet.box.output().count("handing a task back") > handed_back)
+        bystander()
+    assert (read.result(60) == 2).all()
 
 
 @contextmanager

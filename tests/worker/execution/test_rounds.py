@@ -1,6 +1,9 @@
 """Large inputs and outputs pass through a worker a round at a time, and are not copied."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.testing import assert_close
@@ -103,3 +106,12 @@ def test_outputs_over_the_whole_budget_are_refused_and_evict_nobody(session):
     [outcome] = session.add(convert(hogs.fountain(MIB))).submit(torch.ones(200, 1)).outcomes
     assert "the outputs take 200.0 MiB, which is over the budget" in outcome.error.error
     assert other.held()
+
+
+def test_inputs_that_the_host_has_no_room_for_fail_their_job_unfetched(session, monkeypatch):
+    graph = session.add(convert(hogs.echo()))
+    works = [graph.work(torch.ones(rows, MIB)) for rows in (8, 1)]
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20 * MIB))
+    large, small = graph.submit(*works).outcomes
+    assert "inputs take 32.0 MiB, and the worker's host has 20.0 MiB free" in large.error.error
+    assert (small.status, session.store.reads[works[0].inputs["x"].blob]) == ("succeeded", 0)

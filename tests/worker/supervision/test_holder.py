@@ -12,15 +12,21 @@ from graphmill_worker.supervision.supervisor import Supervisor
 
 TASK = 2**60
 TEMPLATE = """
-import ctypes, os, resource, signal, sys, time
+import ctypes, os, resource, signal, sys, threading, time
 from graphmill_models.api.protocol import Task
 from graphmill_worker.execution.watches import Watch
 from graphmill_worker.supervision import templates
-from graphmill_worker.supervision.exits import Exit, leave
+from graphmill_worker.supervision.exits import Exit, end_if_frozen, leave
 from graphmill_worker.supervision.holder import DeviceHolder
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 ids, news, descriptor = map(int, sys.argv[1:4])
+
+def keep_the_gil():
+    threading.Thread(target=end_if_frozen, args=[0.1]).start()
+    while True:
+        ctypes.PyDLL(None).sleep(1)
+        time.sleep(0.01)
 
 def work(_):
     holder = DeviceHolder(descriptor)
@@ -38,6 +44,7 @@ templates.serve(ids, news, work)
         ("signal.raise_signal(signal.SIGKILL)", True, TASK),
         ("signal.raise_signal(signal.SIGFPE)", True, TASK),
         ("ctypes.string_at(0)", True, TASK),
+        ("keep_the_gil()", True, TASK),
         ("pass", True, None),
         ("holder.pin(7); holder.set(8); leave(Exit.RESTART, 'a time limit')", False, 7),
         ("os.kill(os.getppid(), signal.SIGKILL); time.sleep(60)", False, TASK),

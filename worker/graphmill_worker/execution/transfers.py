@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+import psutil
 import torch
 from msgspec.structs import replace
 
 from graphmill_models import limits
 from graphmill_models.api.protocol import Outcome, Report, Work
-from graphmill_models.errors import Error, Failure, Unavailable
+from graphmill_models.errors import Error, Failure, JobFailed, Unavailable
 from graphmill_models.tensors import Digest, Output, Tensor, Tensors, blob_sizes
 from graphmill_worker.data.tensors import Job, Value, read_tensor
 from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Upstream
@@ -18,12 +19,13 @@ from graphmill_worker.execution.outcomes import combined
 from graphmill_worker.execution.watches import Watch
 
 _INLINE_BYTES_PER_REPORT = limits.REQUEST_BYTES // 2
+_WORTH_CHECKING = 16 * limits.MIB
 
 
 class Fetched(NamedTuple):
     jobs: list[Job]
     report: Report
-    """Fails the other jobs, each of which has a damaged input."""
+    """Fails the other jobs, each of which has an input that is damaged or too large."""
 
 
 class Stored(NamedTuple):
@@ -51,7 +53,10 @@ class Fetcher:
         jobs, report = [], Report()
         for work in works:
             try:
+                _check_room(work)
                 jobs.append(self.job(work))
+            except JobFailed as error:
+                report.outcomes.append(Outcome(work.id, "failed", error=error.failure()))
             except DamagedBlob as error:
                 report.damaged.append(error.digest)
                 report.outcomes.append(Outcome(work.id, "failed", error=error.failure()))
@@ -82,6 +87,16 @@ class Fetcher:
             # The copy is made again under the lock, where its failure can be dealt with.
             self._prefetch = 0
             return host
+
+
+def _check_room(work: Work) -> None:
+    """Else the system would kill the process, while some other task holds the device."""
+    nbytes = sum(blob_sizes(work.inputs.values()).values())
+    if nbytes > _WORTH_CHECKING and nbytes > (free := psutil.virtual_memory().available):
+        raise JobFailed(
+            f"out of memory: the job's inputs take {limits.size_text(nbytes)}, and the worker's "
+            f"host has {limits.size_text(free)} free"
+        )
 
 
 def in_rounds(works: Sequence[Work], most: int) -> Iterator[tuple[list[Work], int]]:

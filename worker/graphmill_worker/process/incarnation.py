@@ -3,7 +3,6 @@
 It exits on any error that it cannot mend. The supervisor then reports that, and starts another.
 """
 
-import faulthandler
 import gc
 import logging
 import math
@@ -30,7 +29,7 @@ from graphmill_worker.process.inbox import Inbox
 from graphmill_worker.process.link import SchedulerLink
 from graphmill_worker.process.tasks import Tasks
 from graphmill_worker.supervision import scratch, templates
-from graphmill_worker.supervision.exits import DRAIN_SIGNAL, Exit, leave
+from graphmill_worker.supervision.exits import DRAIN_SIGNAL, Exit, end_if_frozen, leave
 from graphmill_worker.supervision.holder import DeviceHolder
 
 _TICK_SECONDS = 0.05
@@ -83,7 +82,8 @@ class Process:
         _start_essential_thread("orders", heartbeats.release_contexts)
         _start_essential_thread("limits", lambda: _repeat(tasks.enforce_limits))
         _start_essential_thread("celery", lambda: inbox.consume(run_task, heartbeats.nudge))
-        _start_essential_thread("watchdog", lambda: _end_if_frozen(welcome.lease_seconds))
+        frozen_seconds = max(2 * welcome.lease_seconds, _FROZEN_SECONDS)
+        _start_essential_thread("watchdog", lambda: end_if_frozen(frozen_seconds))
         log.info("ready on %s, with %s", device, limits.size_text(budget))
 
         while not heartbeats.drained:
@@ -137,16 +137,6 @@ def _start_essential_thread(name: str, work: Callable[[], object]) -> None:
         leave(Exit.CRASHED, f"the {name} thread has ended")
 
     threading.Thread(target=guarded, name=name, daemon=True).start()
-
-
-def _end_if_frozen(lease_seconds: float) -> NoReturn:
-    """A call that keeps the GIL stops every thread here, even the one that would end the process.
-
-    The timer of `faulthandler` needs no GIL. It is put off for as long as this thread gets a turn.
-    """
-    while True:
-        faulthandler.dump_traceback_later(max(2 * lease_seconds, _FROZEN_SECONDS), exit=True)
-        time.sleep(1)
 
 
 def _repeat(action: Callable[[], None]) -> NoReturn:

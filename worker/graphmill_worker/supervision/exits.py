@@ -1,8 +1,10 @@
 """How a worker process ends. Its exit status tells the supervisor what to do next."""
 
+import faulthandler
 import logging
 import os
 import signal
+import time
 from enum import IntEnum
 from typing import NoReturn
 
@@ -46,3 +48,13 @@ def leave(status: Exit, reason: str) -> NoReturn:
     levels = {Exit.LEFT: logging.INFO, Exit.RESTART: logging.WARNING}
     log.log(levels.get(status, logging.ERROR), "%s", reason)
     os._exit(status)
+
+
+def end_if_frozen(seconds: float) -> NoReturn:
+    """A call that keeps the GIL stops every thread, even the one that would end the process.
+
+    The timer of `faulthandler` needs no GIL. It is put off for as long as this thread gets a turn.
+    """
+    while True:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        time.sleep(seconds / 20)
