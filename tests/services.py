@@ -215,3 +215,24 @@ class Postgres(Service):
             self.execute("SELECT 1")
             return True
         return False
+
+
+class PgBouncer(Service):
+    def __init__(self, postgres, **settings):
+        found = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+        program = require(found, "PgBouncer")
+        self.port = spare_port()
+        settings |= {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": ""}
+        server = f"* = host=127.0.0.1 port={postgres.port} user=graphmill"
+        lines = ["[databases]", server, "[pgbouncer]", "auth_type = any"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        config = postgres.folder / f"pgbouncer-{self.port}.ini"
+        config.write_text("\n".join(lines))
+        log = config.with_suffix(".log")
+        super().__init__([program, config], log, self._answers, **postgres.options)
+
+    def url(self, database):
+        return f"postgresql://graphmill@127.0.0.1:{self.port}/{database}"
+
+    def _answers(self):
+        return "process up" in self.output()

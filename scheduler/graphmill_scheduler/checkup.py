@@ -113,7 +113,7 @@ async def _check_database(url: str) -> tuple[Check, Facts]:
         remedy = "Install the release that last ran on this database, or a later one."
         return Check("database", "fault", str(error), remedy), Facts()
     except (InvalidInput, ValueError) as error:
-        remedy = "Correct GRAPHMILL_DATABASE, or install the extra that it needs."
+        remedy = "Correct GRAPHMILL_DATABASE, or install what it needs."
         return Check("database", "fault", redact(str(error)), remedy), Facts()
     except (Error, TimeoutError) as error:
         detail = f"{name}: {str(error) or 'no answer'}"

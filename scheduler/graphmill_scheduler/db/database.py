@@ -14,7 +14,7 @@ from sqlalchemy import func
 from graphmill_models.errors import Unavailable
 from graphmill_models.sql import schema
 from graphmill_models.sql.tables import CLOCK
-from graphmill_scheduler.db.engines import driver_of, open_engine
+from graphmill_scheduler.db.engines import check_suitable, driver_of, open_engine
 from graphmill_scheduler.db.statements import Statement, param
 from graphmill_scheduler.db.transactions import Transaction
 
@@ -55,8 +55,9 @@ class Database:
         self.sqlite = self._driver.sqlite
         self._name = secrets.token_hex(8)
         self._memo: OrderedDict[int, Any] = OrderedDict()
-        if migrate:
-            with self._reachable():
+        with self._reachable():
+            check_suitable(url)
+            if migrate:
                 self._migrate()
         self.fleet: str = self.read(lambda tx: tx.value(_FLEET))
         """A random name for this database, the same for every scheduler on it."""

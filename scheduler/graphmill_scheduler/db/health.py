@@ -8,7 +8,7 @@ from msgspec import Struct
 from graphmill_models.errors import Unavailable
 from graphmill_models.sql import schema
 from graphmill_models.sql.tables import BLOBS, CLOCK
-from graphmill_scheduler.db.engines import open_engine
+from graphmill_scheduler.db.engines import check_suitable, open_engine
 
 _FLEET_WITH_BLOBS = sa.select(CLOCK.c.fleet).where(sa.select(BLOBS.c.location).exists())
 
@@ -26,6 +26,7 @@ def inspect(url: str) -> Facts:
     """On a connection of its own, and without migrating anything."""
     engine = open_engine(url)
     try:
+        check_suitable(url)
         with engine.connect() as connection:
             facts, value = Facts(schema.current(connection)), connection.scalar
             if facts.revision:
