@@ -23,6 +23,7 @@ from graphmill_scheduler.monitoring.monitor import Monitor
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.notices import Notices
 from graphmill_scheduler.pipeline.outbox import Outbox
+from graphmill_scheduler.pipeline.polls import WorkerPolls
 from graphmill_scheduler.pipeline.sweeps import Sweeper
 from graphmill_scheduler.pipeline.waiters import Waiters
 from graphmill_scheduler.storage.objects import open_objects
@@ -67,17 +68,19 @@ async def _services(settings: SchedulerSettings) -> AsyncIterator[Services]:
         stack.push_async_callback(blobs.close)
         tickets = Tickets(commits, objects, blobs)
         stack.push_async_callback(tickets.close)
-        waiters = Waiters(commits)
-        stack.enter_context(closing(Notices(database, waiters.on_notice)))
-        commits.listeners += [waiters.on_commit, blobs.on_commit]
+        commits.listeners.append(blobs.on_commit)
         monitor = stack.enter_context(closing(Monitor(commits, settings.otel_endpoint)))
         stored_tokens = await commits.read(tenants.any_token)
         authenticator = Authenticator(commits, settings.token, stored_tokens)
+        waiters, polls = Waiters(commits), WorkerPolls()
+        listeners = (authenticator, waiters, polls)
+        commits.listeners += [listener.on_commit for listener in listeners]
+        stack.enter_context(closing(Notices(database, *(each.on_notice for each in listeners))))
         for routine in (Sweeper(commits, settings).run(), authenticator.watch()):
             stack.callback(asyncio.create_task(routine).cancel)
         statistics = InferenceStatistics(commits)
         yield Services(
-            settings, commits, waiters, blobs, tickets, authenticator, statistics, monitor
+            settings, commits, waiters, polls, blobs, tickets, authenticator, statistics, monitor
         )
 
 

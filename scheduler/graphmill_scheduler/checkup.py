@@ -22,7 +22,7 @@ from graphmill_models import limits
 from graphmill_models.api.fleet import WorkerState
 from graphmill_models.api.health import Check, Part
 from graphmill_models.api.protocol import Registration
-from graphmill_models.broker.addresses import local_path
+from graphmill_models.broker.addresses import local_path, redis_options
 from graphmill_models.broker.publisher import Publisher
 from graphmill_models.errors import Conflict, Error, InvalidInput
 from graphmill_models.logs import redact
@@ -30,11 +30,14 @@ from graphmill_models.settings import SchedulerSettings, is_loopback
 from graphmill_scheduler.db import health
 from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.db.health import Facts
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.queries.workers import live
 from graphmill_scheduler.storage.audits import audit
 from graphmill_scheduler.storage.checks import Checker
 from graphmill_scheduler.storage.objects import Objects, folder_of, open_objects
 from graphmill_scheduler.storage.streams import once
 from graphmill_scheduler.storage.transfers import mark
+from graphmill_scheduler.tenants import tenants
 
 PATIENCE_SECONDS = 10.0
 LOW_SPACE_BYTES = limits.GIB
@@ -100,6 +103,29 @@ def check_workers(workers: Sequence[tuple[WorkerState, Registration]], release: 
         detail = f"workers run torch {' and '.join(torches)}, so a replay may not be bit-equal"
         checks.append(Check("versions", "warning", detail, "Give every worker the same torch."))
     return checks
+
+
+def check_confinement(tx: Transaction, broker_url: str) -> list[Check]:
+    """Warns of what leaves tenants less apart than their operator may think."""
+    workers, confined, checks = live(tx), tenants.confined(tx), []
+    served = {worker.tenant for worker in workers if worker.state == "active"}
+    if unserved := sorted(set(confined) - served):
+        detail = f"confined tenants have no active worker, so jobs wait: {', '.join(unserved)}"
+        remedy = "Start a worker with a token from `graphmill tokens create --dedicated`."
+        checks.append(Check("devices", "warning", detail, remedy))
+    if confined and (unbound := [worker.id for worker in workers if worker.operator]):
+        detail = f"workers hold an operator's token, which reaches confined tenants: {unbound[0]}"
+        detail += f" and {len(unbound) - 1} more" if unbound[1:] else ""
+        remedy = "Give them a token from `graphmill tokens create --role worker`."
+        checks.append(Check("devices", "warning", detail, remedy))
+    if any(worker.tenant for worker in workers) and _lacks_password(broker_url):
+        detail = "it has no password, so a dedicated worker's box that finds it can use it"
+        checks.append(Check("broker", "warning", detail, "Give Redis a password."))
+    return checks
+
+
+def _lacks_password(broker_url: str) -> bool:
+    return not (local_path(broker_url) or redis_options(broker_url).get("password"))
 
 
 async def _check_database(url: str) -> tuple[Check, Facts]:

@@ -155,10 +155,20 @@ class AsyncClient:
         return (await self._link.call(fleet.LIST_TOKENS, Empty())).tokens
 
     async def create_token(
-        self, role: Role = "client", tenant: str = DEFAULT_TENANT, label: str | None = None
+        self,
+        role: Role = "client",
+        tenant: str = DEFAULT_TENANT,
+        label: str | None = None,
+        *,
+        dedicated: bool = False,
     ) -> fleet.TokenInfo:
-        """A new token. Its `secret` is in this record, and is never shown again."""
-        request = checked(fleet.CreateToken, role=role, tenant=tenant, label=label)
+        """A new token. Its `secret` is in this record, and is never shown again.
+
+        A worker's token serves every tenant that is not confined, or if `dedicated` only its own.
+        """
+        request = checked(
+            fleet.CreateToken, role=role, tenant=tenant, label=label, dedicated=dedicated
+        )
         return await self._link.call(fleet.CREATE_TOKEN, request)
 
     async def revoke_token(self, id: str) -> None:
@@ -176,11 +186,14 @@ class AsyncClient:
         weight: float | None = None,
         max_waiting: int | None = None,
         max_bytes: int | None = None,
+        confined: bool | None = None,
     ) -> fleet.TenantInfo:
-        """Sets a tenant's share of device time, or its limits on waiting jobs and stored bytes."""
-        request = checked(
-            fleet.SetTenant, weight=weight, max_waiting=max_waiting, max_bytes=max_bytes
-        )
+        """Sets a tenant's share of device time, or its limits on waiting jobs and stored bytes.
+
+        Only the workers that are dedicated to a `confined` tenant get its jobs and its data.
+        """
+        limits = {"max_waiting": max_waiting, "max_bytes": max_bytes}
+        request = checked(fleet.SetTenant, weight=weight, confined=confined, **limits)
         return await self._link.call(fleet.SET_TENANT, request, tenant=check_name("tenant", name))
 
 

@@ -30,6 +30,12 @@ def _memory(worker: Any) -> str:
     return f"{size_text(used)} of {size_text(worker.memory_bytes)}"
 
 
+def _role(token: Any) -> str:
+    if token.role != "worker":
+        return str(token.role)
+    return "dedicated worker" if token.dedicated else "shared worker"
+
+
 WORKER_COLUMNS: Columns[Any] = {
     "worker": lambda worker: worker.id,
     "host": lambda worker: worker.host,
@@ -37,6 +43,7 @@ WORKER_COLUMNS: Columns[Any] = {
     "device": lambda worker: worker.device,
     "arch": lambda worker: worker.arch,
     "state": lambda worker: worker.state,
+    "serves": lambda worker: worker.tenant or "shared",
     "tasks": lambda worker: worker.tasks,
     "memory": _memory,
     "sessions": lambda worker: sorted({context.session for context in worker.contexts}),
@@ -44,7 +51,7 @@ WORKER_COLUMNS: Columns[Any] = {
 _TOKEN_COLUMNS: Columns[Any] = {
     "token": lambda token: token.id,
     "tenant": lambda token: token.tenant,
-    "role": lambda token: token.role,
+    "role": _role,
     "created": lambda token: moment(token.created_at),
     "label": lambda token: token.label,
 }
@@ -54,6 +61,7 @@ TENANT_COLUMNS: Columns[Any] = {
     "waiting": lambda tenant: f"{tenant.waiting:,} of {tenant.max_waiting:,}",
     "stored": lambda tenant: f"{size_text(tenant.stored_bytes)} of {size_text(tenant.max_bytes)}",
     "device time": lambda tenant: duration(tenant.device_seconds),
+    "workers": lambda tenant: "dedicated" if tenant.confined else "any",
 }
 
 
@@ -119,17 +127,23 @@ def create(
     role: Annotated[Role, typer.Option(help="What it may do.")] = Role.CLIENT,
     tenant: Annotated[str, typer.Option(help="Whose sessions it sees.")] = DEFAULT_TENANT,
     label: Annotated[str | None, typer.Option(help="A reminder of what it is for.")] = None,
+    dedicated: Annotated[
+        bool, typer.Option("--dedicated", help="For a worker that serves this tenant alone.")
+    ] = False,
     json: Json = False,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Create a token, and print its secret."""
-    created = connect(context, url, token).create_token(role.value, tenant, label)
+    client = connect(context, url, token)
+    created = client.create_token(role.value, tenant, label, dedicated=dedicated)
     if json:
         print_json(created)
     else:
         typer.echo(created.secret)
-    say(f"Created the {created.role} token {created.id}. Its secret is not shown again.")
+    say(f"Created the {_role(created)} token {created.id}. Its secret is not shown again.")
+    if role is Role.WORKER and tenant != DEFAULT_TENANT and not dedicated:
+        say(f"It reaches every tenant that is not confined. For {tenant} alone, add --dedicated.")
 
 
 @tokens.command()
@@ -148,7 +162,7 @@ def revoke(
 def _list_tenants(
     context: typer.Context, json: Json = False, url: Url = None, token: Token = None
 ) -> None:
-    """List tenants, or set their weights and limits."""
+    """List tenants, or weight, limit and confine them."""
     if context.invoked_subcommand is None:
         print_listing("tenants", connect(context, url, token).tenants(), TENANT_COLUMNS, json)
 
@@ -162,11 +176,15 @@ def set_tenant(
     max_bytes: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most stored, as in 100GiB.")
     ] = None,
+    confined: Annotated[
+        bool | None,
+        typer.Option("--confined/--not-confined", help="Only its dedicated workers may serve it."),
+    ] = None,
     json: Json = False,
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Set a tenant's weight or limits."""
+    """Set a tenant's weight or limits, or confine it."""
     from graphmill_models.settings import parse_size
 
     try:
@@ -174,7 +192,9 @@ def set_tenant(
     except InvalidInput as error:
         raise typer.BadParameter(str(error), param_hint="--max-bytes") from None
     client = connect(context, url, token)
-    tenant = client.set_tenant(name, weight=weight, max_waiting=max_waiting, max_bytes=size)
+    tenant = client.set_tenant(
+        name, weight=weight, max_waiting=max_waiting, max_bytes=size, confined=confined
+    )
     if json:
         print_json(tenant)
     else:

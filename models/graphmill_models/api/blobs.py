@@ -22,7 +22,7 @@ PATH = "/v1/blobs/{digest}"
 class Offer(Request):
     digests: Annotated[list[Digest], Meta(max_length=limits.JOBS_PER_REQUEST)]
     tenant: Name | None = None
-    """For workers, which serve every tenant."""
+    """For workers, which may serve several tenants."""
 
 
 class Missing(Struct, omit_defaults=True):

@@ -38,6 +38,8 @@ class WorkerInfo(Struct):
     """Such as evictions, and the hits of its op caches. For operators."""
     started_at: float
     seen_at: float
+    tenant: str | None = None
+    """The one that it is dedicated to. A shared worker has none."""
 
 
 class Workers(Struct):
@@ -53,6 +55,8 @@ class SetTenant(Request):
     weight: Annotated[float, Meta(ge=0.001, le=1000)] | None = None
     max_waiting: Serial | None = None
     max_bytes: Serial | None = None
+    confined: bool | None = None
+    """Whether only the workers that are dedicated to it may serve it."""
 
 
 class TenantInfo(Struct):
@@ -63,6 +67,7 @@ class TenantInfo(Struct):
     waiting: int
     stored_bytes: int
     device_seconds: float
+    confined: bool = False
 
 
 class Tenants(Struct):
@@ -73,6 +78,8 @@ class CreateToken(Request):
     role: Role = "client"
     tenant: Name = DEFAULT_TENANT
     label: Text | None = None
+    dedicated: bool = False
+    """Makes a worker's token that serves its tenant alone. Otherwise it is a shared worker's."""
 
 
 class TokenInfo(Struct):
@@ -83,6 +90,7 @@ class TokenInfo(Struct):
     created_at: float
     secret: str | None = None
     """Only in the reply that creates it."""
+    dedicated: bool = False
 
 
 class Tokens(Struct):
@@ -95,7 +103,7 @@ RESUME = Route("POST", WORKER + "/resume", Empty, Empty, "Undo a drain", "operat
 EVICT = Route("POST", WORKER + "/evict", Evict, Empty, "Free a worker's memory", "operator")
 LIST_TENANTS = Route("GET", "/v1/tenants", Empty, Tenants, "List tenants", "operator")
 SET_TENANT = Route(
-    "PUT", "/v1/tenants/{tenant}", SetTenant, TenantInfo, "Set a weight or a limit", "operator"
+    "PUT", "/v1/tenants/{tenant}", SetTenant, TenantInfo, "Weight, limit or confine one", "operator"
 )
 LIST_TOKENS = Route("GET", "/v1/tokens", Empty, Tokens, "List tokens", "operator")
 CREATE_TOKEN = Route("POST", "/v1/tokens", CreateToken, TokenInfo, "Create a token", "operator")

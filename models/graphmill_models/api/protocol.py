@@ -3,6 +3,7 @@
 A task reaches a worker as the Celery task `graphmill.build` or `graphmill.run`, with the
 arguments `(task id, the Task in MessagePack and base64)`. The second is None for a task too
 large for the broker, which the worker fetches. `graphmill.nudge` asks for a heartbeat now.
+A dedicated worker has no broker, and learns of both by `POLL`.
 """
 
 from typing import Literal
@@ -15,7 +16,7 @@ from graphmill_models.api.fleet import WORKER, WorkerState
 from graphmill_models.api.routes import Route
 from graphmill_models.errors import Failure
 from graphmill_models.graph.optimizers import Training
-from graphmill_models.ids import Name
+from graphmill_models.ids import Name, Serial
 from graphmill_models.jobs import Call, Dump, NodeTime, Timings
 from graphmill_models.options import GraphOptions, Layout
 from graphmill_models.tensors import Digest, Tensors, TensorSpec
@@ -181,14 +182,31 @@ class Registration(Struct):
     memory_bytes: int
     operators: list[str] = []
     """Custom operators that its plug-ins allow, as `library.name`."""
+    polls: bool = False
+    """It can do without a broker, as a dedicated worker must."""
 
 
 class Welcome(Struct):
     broker: str
+    """Empty for a dedicated worker."""
     prefix: str
     """Keeps this fleet's keys apart from others' on a shared broker."""
     heartbeat_seconds: float
     lease_seconds: float
+
+
+class Poll(Struct, omit_defaults=True):
+    after: Serial = 0
+    """The last task that the worker has heard of."""
+
+
+class News(Struct, omit_defaults=True):
+    """With nothing to tell, it comes after a heartbeat's interval."""
+
+    tasks: list[int] = []
+    """Its later leases, in order."""
+    nudged: bool = False
+    """Orders may be waiting for its next heartbeat."""
 
 
 class ContextKey(Struct, frozen=True):
@@ -250,6 +268,7 @@ _BUILD = "/v1/builds/{key}"
 REGISTER = Route("PUT", WORKER, Registration, Welcome, "Join the fleet", "worker")
 HEARTBEAT = Route("POST", WORKER + "/heartbeat", Heartbeat, Orders, "Renew the leases", "worker")
 FAREWELL = Route("POST", WORKER + "/farewell", Farewell, Empty, "Report a worker's end", "worker")
+POLL = Route("GET", WORKER + "/tasks", Poll, News, "Wait for new leases", "worker")
 GET_TASK = Route("GET", _TASK, Empty, Task, "Fetch a large task", "worker")
 GET_STATE = Route("GET", _TASK + "/state", ReadState, State, "Fetch its session's state", "worker")
 REPORT = Route("POST", _TASK + "/report", Report, Verdict, "Report a task's outcomes", "worker")

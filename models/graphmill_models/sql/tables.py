@@ -295,6 +295,7 @@ WORKERS = Table(
     *required(LargeBinary, "registration", "contexts", "counters"),
     *optional(LargeBinary, "evicting", "slices"),
     *optional(Text, "tenant"),
+    *required(Boolean, "operator", default="false"),
 )
 
 RESIDENTS = Table(

@@ -43,6 +43,8 @@ class Effects:
     leases: list[TaskMessage] = field(default_factory=list)
     nudged: set[str] = field(default_factory=set)
     """Workers with orders waiting."""
+    pollers: set[str] = field(default_factory=set)
+    """Those with a lease or a nudge that are dedicated, and so have no queue on the broker."""
     departed: set[str] = field(default_factory=set)
     """Workers whose queues can go."""
     announced: set[SessionName] = field(default_factory=set)
@@ -55,6 +57,7 @@ class Effects:
     """Tenants that deleted a session, whose jobs some request may be waiting for."""
     expired: set[str] = field(default_factory=set)
     """Tenants with a result that expired while it may still be in memory."""
+    confinement_changed: bool = False
 
     def absorb(self, later: "Effects") -> None:
         self.ended += later.ended
@@ -66,3 +69,4 @@ class Effects:
         self.garbage += later.garbage
         self.deleted |= later.deleted
         self.expired |= later.expired
+        self.confinement_changed |= later.confinement_changed

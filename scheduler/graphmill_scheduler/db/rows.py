@@ -201,6 +201,8 @@ class Worker(Row):
     slices: bytes | None = None
     tenant: str | None = None
     """The one that it is dedicated to. A shared worker has none."""
+    operator: bool = False
+    """It joined with an operator's token, which confinement does not bind."""
 
 
 class Task(Row):

@@ -11,7 +11,7 @@ from graphmill_scheduler.fleet import tasks
 from graphmill_scheduler.jobs import endings, results, transitions
 from graphmill_scheduler.policy import slices
 from graphmill_scheduler.policy.batching import Waiting
-from graphmill_scheduler.policy.placement import Assignment
+from graphmill_scheduler.policy.placement import Assignment, may_serve
 from graphmill_scheduler.policy.slices import Slice
 
 CREDIT_SECONDS = 1.0
@@ -72,7 +72,8 @@ def close(tx: Transaction, task: Task, seconds: float) -> list[Job]:
     tx.delete(task)
     tx.changed_sessions.add(task.session)
     tenant = tx.need(Tenant, tx.need(Session, task.session).tenant)
-    tenant.used += (seconds - task.estimate) / tenant.weight
+    if tx.need(Worker, task.worker).tenant is None:
+        tenant.used += (seconds - task.estimate) / tenant.weight
     tenant.device_seconds += seconds
     return [job for job in results.jobs(tx, task.numbers) if job.status == "running"]
 
@@ -90,8 +91,11 @@ def slices_of(stored: bytes | None) -> list[Slice]:
 def _charge(tx: Transaction, session: Session, worker: Worker, estimate: float) -> None:
     """In advance, so that running tasks count towards fair shares. `close` corrects it."""
     tenant = tx.need(Tenant, session.tenant)
-    tenant.used = max(tenant.used, worker.virtual_time - CREDIT_SECONDS) + tenant.debt
-    tenant.debt = 0.0
+    debt, tenant.debt = tenant.debt, 0.0
+    if worker.tenant:  # No other tenant could have had this time.
+        tenant.used += debt
+        return
+    tenant.used = max(tenant.used, worker.virtual_time - CREDIT_SECONDS) + debt
     # Whoever waits out a slice is not idle, and keeps all that it is owed.
     own = (s for s in slices_of(worker.slices) if s.claim.session == session.id)
     if not any(s.holds(tx.now, running=True) for s in own):
@@ -100,8 +104,13 @@ def _charge(tx: Transaction, session: Session, worker: Worker, estimate: float) 
 
 
 def _send(tx: Transaction, task: Task, *, small: bool) -> None:
+    dedicated_to = tx.need(Worker, task.worker).tenant
+    tenant = tx.need(Tenant, tx.need(Session, task.session).tenant)
+    # Every lease comes through here, so a mistake in placement fails a job and leaks nothing.
+    if not may_serve(dedicated_to, tenant.name, tenant.confined):
+        raise RuntimeError(f"the worker {task.worker} may not serve the tenant {tenant.name!r}")
     tx.insert(task)
-    payload = pack(tasks.message(tx, task)) if small else None
+    payload = pack(tasks.message(tx, task)) if small and not dedicated_to else None
     if payload and len(payload) > limits.INLINE_BYTES:
         payload = None
     tx.effects.leases.append(TaskMessage(task.worker, task.id, task.kind, payload))

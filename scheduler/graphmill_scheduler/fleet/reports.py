@@ -33,6 +33,8 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     if task is None or task.worker != worker:
         return _was_accepted(tx, worker, number, report)
     session, holder = tx.need(Session, task.session), tx.need(Worker, worker)
+    if holder.tenant:
+        report = _with_possible_times(report, tx.now - task.leased_at)
     running = leases.close(tx, task, report.seconds + report.loading)
     holder.misses = 0
     if held := leases.slices_of(holder.slices):
@@ -61,6 +63,12 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     leases.requeue(tx, unrun)
     endings.end(tx, ended)
     return True
+
+
+def _with_possible_times(report: Report, held: float) -> Report:
+    """A tenant's own worker may say anything, and a graph's speed also places it on shared ones."""
+    seconds, loading = (max(0.0, min(held, time)) for time in (report.seconds, report.loading))
+    return replace(report, seconds=seconds, loading=loading)
 
 
 def _was_accepted(tx: Transaction, worker: str, number: int, report: Report) -> bool:

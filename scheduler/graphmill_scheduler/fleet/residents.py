@@ -7,12 +7,13 @@ statements here follows what changed, not how much is held.
 from sqlalchemy import delete, or_, select
 
 from graphmill_models.api.protocol import Context, ContextKey
-from graphmill_models.sql.tables import RESIDENTS, REVISIONS, SESSIONS
+from graphmill_models.sql.tables import RESIDENTS, REVISIONS, SESSIONS, TENANTS
 from graphmill_scheduler.db.packing import pack
 from graphmill_scheduler.db.rows import Worker
 from graphmill_scheduler.db.statements import Statement, among, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import chains
+from graphmill_scheduler.policy.placement import may_serve
 from graphmill_scheduler.sessions import sessions
 
 _on_worker = given(RESIDENTS.c.worker)
@@ -21,8 +22,9 @@ _DROP = Statement(delete(RESIDENTS).where(_on_worker, among(RESIDENTS.c.session,
 
 # A deleted session has no jobs and no home.
 _SESSIONS_IN_USE = Statement(
-    select(SESSIONS.c.id).where(
+    select(SESSIONS.c.id, TENANTS.c.name, TENANTS.c.confined).where(
         among(SESSIONS.c.id, "ids"),
+        TENANTS.c.name == SESSIONS.c.tenant,
         or_(
             SESSIONS.c.state == "open",
             SESSIONS.c.queued + SESSIONS.c.running > 0,
@@ -31,7 +33,7 @@ _SESSIONS_IN_USE = Statement(
     )
 )
 _REVISIONS_IN_USE = Statement(
-    select(REVISIONS.c.id).where(
+    select(REVISIONS.c.id, REVISIONS.c.session).where(
         among(REVISIONS.c.id, "ids"), or_(~REVISIONS.c.retired, REVISIONS.c.pending > 0)
     )
 )
@@ -46,21 +48,32 @@ def note(tx: Transaction, worker: Worker, contexts: list[Context]) -> None:
     tx.put_many(RESIDENTS, [{"session": session, "worker": worker.id} for session in now - before])
 
 
-def spent(tx: Transaction, keys: list[ContextKey]) -> list[ContextKey]:
-    """The contexts that nothing will use again."""
+def believable(tx: Transaction, worker: Worker, contexts: list[Context]) -> list[Context]:
+    """A dedicated worker's claim to hold anything of another tenant's is ignored."""
+    if worker.tenant is None:
+        return contexts
+    own = _sessions_to_serve(tx, worker, [context.key for context in contexts])
+    return [c for c in contexts if c.key.session in own and c.tenant == worker.tenant]
+
+
+def spent(tx: Transaction, worker: Worker, keys: list[ContextKey]) -> list[ContextKey]:
+    """The contexts that nothing will use again on that worker."""
     if not keys:
         return []
-    in_use = {
-        *tx.column(_SESSIONS_IN_USE, ids=list({key.session for key in keys})),
-        *tx.column(_REVISIONS_IN_USE, ids=[key.revision for key in keys if key.revision]),
-    }
+    in_use = _sessions_to_serve(tx, worker, keys)
+    owners = dict(tx.tuples(_REVISIONS_IN_USE, ids=[key.revision for key in keys if key.revision]))
 
     def is_in_use(key: ContextKey) -> bool:
         if key.revision is not None:
-            return key.revision in in_use
+            return owners.get(key.revision) == key.session
         if key.stream is not None:
             place = (tx, key.session, key.stream)
             return sessions.has_stream(*place) or chains.stream_is_busy(*place)
         return True
 
     return [key for key in keys if key.session not in in_use or not is_in_use(key)]
+
+
+def _sessions_to_serve(tx: Transaction, worker: Worker, keys: list[ContextKey]) -> set[int]:
+    rows = tx.tuples(_SESSIONS_IN_USE, ids=list({key.session for key in keys}))
+    return {number for number, *tenant in rows if may_serve(worker.tenant, *tenant)}

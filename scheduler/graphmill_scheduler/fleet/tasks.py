@@ -5,10 +5,10 @@ from sqlalchemy import select
 from graphmill_models.api import protocol
 from graphmill_models.api.protocol import Format, State, Work
 from graphmill_models.errors import NotFound
-from graphmill_models.sql.tables import INPUTS, JOBS
+from graphmill_models.sql.tables import INPUTS, JOBS, TASKS
 from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.rows import Session, Task, Worker
-from graphmill_scheduler.db.statements import Statement, among
+from graphmill_scheduler.db.statements import Statement, among, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs.queues import UNENDED
 from graphmill_scheduler.sessions import checkpoints, definitions, manifests, variables
@@ -18,6 +18,16 @@ _WORKS = Statement(
     .join(INPUTS, INPUTS.c.job == JOBS.c.id)
     .where(among(JOBS.c.id, "ids"), UNENDED)
 )
+_LATER = Statement(
+    select(TASKS.c.id)
+    .where(given(TASKS.c.worker), TASKS.c.id > param("after"))
+    .order_by(TASKS.c.id)
+)
+
+
+def leased_after(tx: Transaction, worker: str, after: int) -> list[int]:
+    """Ids commit in order, so a worker that goes on from the last that it heard of misses none."""
+    return tx.column(_LATER, worker=worker, after=after)
 
 
 def held(tx: Transaction, worker: str, number: int) -> Task:

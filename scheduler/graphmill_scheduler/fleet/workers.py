@@ -11,7 +11,7 @@ from graphmill_models.api.protocol import (
     Orders,
     Registration,
 )
-from graphmill_models.errors import Conflict, NotFound
+from graphmill_models.errors import Conflict, NotFound, Overloaded
 from graphmill_models.sql.tables import JOBS, SESSIONS, TASKS, TENANTS, WORKERS
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Session, Task, Worker
@@ -19,7 +19,11 @@ from graphmill_scheduler.db.statements import Query, Statement, among, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import deaths, leases, pools, residents
 
+MAX_DEDICATED = 1000
+"""For each tenant, since every worker costs the scheduler something."""
+
 _ALL = Query(Worker, select(WORKERS))
+_DEDICATED = Statement(select(func.count()).where(given(WORKERS.c.tenant)))
 _LAST_HEARTBEATS = Statement(select(*WORKERS.c["id", "seen_at"]))
 _TASKS = Query(Task, select(TASKS).where(given(TASKS.c.worker)))
 _AT_HOME = Query(Session, select(SESSIONS).where(given(SESSIONS.c.home)))
@@ -33,19 +37,42 @@ _UNWANTED_JOBS = Statement(
 
 def find(tx: Transaction, worker: str) -> Worker:
     if (row := tx.get(Worker, worker)) is None:
-        raise NotFound(f"no live worker has the id {worker!r}")
+        raise unknown(worker)
     return row
 
 
-def register(tx: Transaction, worker: str, hello: Registration) -> None:
+def unknown(worker: str) -> NotFound:
+    return NotFound(f"no live worker has the id {worker!r}")
+
+
+def speaks_for(tx: Transaction, worker: str, dedicated_to: str | None) -> bool:
+    """A token speaks only for workers of its own kind: shared, or dedicated to the same tenant.
+
+    A shared worker that has left may still repeat a report, and is then told how it went.
+    """
+    row = tx.get(Worker, worker)
+    return (row.tenant if row else None) == dedicated_to
+
+
+def register(
+    tx: Transaction,
+    worker: str,
+    hello: Registration,
+    dedicated_to: str | None = None,
+    operator: bool = False,
+) -> None:
     if hello.protocol != protocol.VERSION:
         older = "this worker" if hello.protocol < protocol.VERSION else "the scheduler"
         raise Conflict(
             f"this worker (Graphmill {hello.release}) speaks protocol {hello.protocol}, and the "
             f"scheduler speaks {protocol.VERSION}. Upgrade Graphmill on {older}"
         )
-    if tx.get(Worker, worker) is not None:
+    if known := tx.get(Worker, worker):
+        if known.tenant != dedicated_to:
+            raise Conflict(f"another worker has the id {worker!r}")
         return
+    if dedicated_to:
+        _admit_dedicated(tx, dedicated_to, hello)
     # From zero, it would let a tenant that has used little keep all the others waiting.
     virtual_time = tx.value(_MOST_USED)
     row = Worker(
@@ -59,6 +86,8 @@ def register(tx: Transaction, worker: str, hello: Registration) -> None:
         started_at=tx.now,
         seen_at=tx.now,
         virtual_time=virtual_time,
+        tenant=dedicated_to,
+        operator=operator,
     )
     tx.insert(row)
     pools.changed(tx, row)
@@ -70,7 +99,7 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
     # It may have been long on its way: all that is sure is that it was made after the one before.
     missed_before = min(tx.now - grace_seconds, row.seen_at - grace_seconds / 2)
     row.seen_at, row.counters = tx.now, pack(beat.counters)
-    residents.note(tx, row, beat.contexts)
+    residents.note(tx, row, residents.believable(tx, row, beat.contexts))
     if beat.leaving:
         drain(tx, worker)
 
@@ -87,7 +116,7 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
 
     leased = [number for task in held for number in task.numbers]
     cancel = tx.column(_UNWANTED_JOBS, ids=leased) if leased else []
-    release = residents.spent(tx, [context.key for context in beat.contexts])
+    release = residents.spent(tx, row, [context.key for context in beat.contexts])
     evict, row.evicting = unpack(list[int], row.evicting) if row.evicting else [], None
     drop = sorted(set(beat.tasks).difference(task.id for task in held))
     return Orders(row.state, cancel, release, evict, drop)
@@ -143,6 +172,16 @@ def evict(tx: Transaction, worker: str, request: Evict) -> None:
         raise NotFound(f"the worker {worker} holds no session named {request.session!r}")
     row.evicting = pack(sorted(chosen.union(unpack(list[int], row.evicting or pack([])))))
     tx.effects.nudged.add(worker)
+
+
+def _admit_dedicated(tx: Transaction, tenant: str, hello: Registration) -> None:
+    if not hello.polls:
+        raise Conflict(
+            f"this worker (Graphmill {hello.release}) needs the broker, which a dedicated token "
+            "does not reach. Upgrade Graphmill on this worker"
+        )
+    if tx.value(_DEDICATED, tenant=tenant) >= MAX_DEDICATED:
+        raise Overloaded(f"the tenant {tenant!r} may have {MAX_DEDICATED:,} dedicated workers")
 
 
 def _at_home(tx: Transaction, worker: str) -> list[Session]:

@@ -13,7 +13,10 @@ from graphmill_models.api.routes import Role
 from graphmill_models.errors import Unauthorized, Unavailable
 from graphmill_models.ids import DEFAULT_TENANT, check_name
 from graphmill_models.settings import is_loopback
+from graphmill_scheduler.db.effects import Effects
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.pipeline.notices import Notice
 from graphmill_scheduler.tenants import tenants
 
 REMEMBER_SECONDS = 1.0
@@ -25,19 +28,32 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9.]+))(?::[0-9]+)?")
 class Caller(NamedTuple):
     tenant: str
     role: Role
+    dedicated_to: str | None = None
+    """For a dedicated worker's token, its tenant."""
+    barred: frozenset[str] = frozenset()
+    """For a shared worker's token, the confined tenants."""
 
     def require(self, roles: Collection[Role]) -> None:
         if self.role != "operator" and self.role not in roles:
             needed = " or ".join(dict.fromkeys([*roles, "operator"]))
             raise Unauthorized(f"this needs a token with the role {needed}; got {self.role}")
 
+    @property
+    def is_tenants_own(self) -> bool:
+        """Such a token may be in the tenant's hands, so it is trusted no more than the tenant."""
+        return self.role == "client" or self.dedicated_to is not None
+
+    def reaches(self, tenant: str) -> bool:
+        return tenant == self.tenant if self.is_tenants_own else tenant not in self.barred
+
     def acting_in(self, tenant: str | None) -> "Caller":
-        """Operators and workers serve every tenant."""
-        if not tenant or tenant == self.tenant:
-            return self
-        if self.role == "client":
-            raise Unauthorized(f"a client's token acts only in its own tenant, {self.tenant!r}")
-        return Caller(check_name("tenant", tenant), self.role)
+        tenant = tenant or self.tenant
+        if self.reaches(tenant):
+            return self._replace(tenant=check_name("tenant", tenant))
+        if self.is_tenants_own:
+            holder = "dedicated worker" if self.dedicated_to else "client"
+            raise Unauthorized(f"a {holder}'s token acts only in its own tenant, {self.tenant!r}")
+        raise Unauthorized(f"the tenant {tenant!r} is confined to its dedicated workers")
 
 
 OWNER = Caller(DEFAULT_TENANT, "operator")
@@ -64,6 +80,15 @@ class Authenticator:
     def forget(self) -> None:
         self._known, self._known_until = {}, time.monotonic() + REMEMBER_SECONDS
 
+    def on_commit(self, effects: Effects) -> None:
+        if effects.confinement_changed:
+            self.forget()
+
+    def on_notice(self, notice: Notice) -> None:
+        """A second is too long: shared workers get a tenant's tasks as soon as it is let out."""
+        if notice.confinement_changed or notice.anything:
+            self.forget()
+
     async def identify(self, authorization: str) -> Caller:
         if self.open:
             return OWNER
@@ -82,9 +107,16 @@ class Authenticator:
             )
         if self._token and hmac.compare_digest(secret.encode("latin-1"), self._token):
             return OWNER
-        if (token := await self._commits.read(tenants.find_token, secret)) is None:
-            raise Unauthorized("the token is unknown, or was revoked")
-        return Caller(token.tenant, token.role)
+        return await self._commits.read(_holder_of, secret)
+
+
+def _holder_of(tx: Transaction, secret: str) -> Caller:
+    if (token := tenants.find_token(tx, secret)) is None:
+        raise Unauthorized("the token is unknown, or was revoked")
+    if token.dedicated:
+        return Caller(token.tenant, token.role, dedicated_to=token.tenant)
+    barred = tenants.confined(tx) if token.role == "worker" else ()
+    return Caller(token.tenant, token.role, barred=frozenset(barred))
 
 
 @lru_cache(maxsize=64)

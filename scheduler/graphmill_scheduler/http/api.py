@@ -82,17 +82,19 @@ class _Resource:
         if endpoint.roles is not None:
             caller = await authenticator.identify(header(b"authorization"))
             caller.require(endpoint.roles)
-            exchange.caller = caller.acting_in(header(b"graphmill-tenant"))
+            named = header(b"graphmill-tenant")
+            exchange.caller = caller.acting_in(named) if named else caller
             exchange.claim = await self._admit(exchange, endpoint)
         return await endpoint.respond(exchange)
 
     async def _admit(self, exchange: Exchange, endpoint: Endpoint) -> Claim:
-        admission = self._services.admission
-        if _keeps_the_fleet_going(exchange, endpoint):
+        admission, dedicated_to = self._services.admission, exchange.caller.dedicated_to
+        if _keeps_the_fleet_going(exchange, endpoint) and not dedicated_to:
             return admission.of_worker()
         size = spools.MEMORY_BYTES if exchange.header(b"transfer-encoding") else exchange.length
         return await admission.of_tenant(
-            exchange.tenant,
+            # A tenant's own workers hold up no others, and its clients do not hold them up.
+            f"{dedicated_to}/workers" if dedicated_to else exchange.tenant,
             "blobs" if endpoint.path == BLOB else "messages",
             min(size or 0, spools.MEMORY_BYTES),
         )

@@ -19,6 +19,7 @@ from graphmill_scheduler.http.spools import Spool
 from graphmill_scheduler.monitoring.inference import InferenceStatistics
 from graphmill_scheduler.monitoring.monitor import Monitor
 from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.pipeline.polls import WorkerPolls
 from graphmill_scheduler.pipeline.waiters import Waiters
 from graphmill_scheduler.storage.tickets import Tickets
 from graphmill_scheduler.storage.transfers import Blobs
@@ -38,6 +39,7 @@ class Services:
     settings: SchedulerSettings
     commits: Commits
     waiters: Waiters
+    polls: WorkerPolls
     blobs: Blobs
     tickets: Tickets
     authenticator: Authenticator

@@ -36,7 +36,7 @@ from graphmill_scheduler.policy.inputs import InputChecker, JobSize
 from graphmill_scheduler.sessions import definitions, sessions
 from graphmill_scheduler.tenants import blobs
 
-_REGISTRATIONS = Statement(select(WORKERS.c.registration))
+_REGISTRATIONS = Statement(select(*WORKERS.c["tenant", "registration"]))
 _TAGS_AND_KEEP_FOR = Statement(select(*JOBS.c["tags", "keep_for"]).where(given(JOBS.c.id)))
 
 
@@ -77,7 +77,7 @@ def _add_to_group(tx: Transaction, session: Session, graph: Graph, request: Subm
 def op(tx: Transaction, tenant: str, name: str, request: SubmitOp) -> list[str]:
     def accept() -> list[int]:
         called = request.call.op
-        custom = custom_operators(tx)
+        custom = custom_operators(tx, tenant)
         if not any(operators.is_allowed(n, custom) for n in (called, f"aten.{called}")):
             raise InvalidInput(
                 f"{called!r} is not an allowed operator; expected a name such as 'matmul' or "
@@ -90,9 +90,9 @@ def op(tx: Transaction, tenant: str, name: str, request: SubmitOp) -> list[str]:
     return keys.once(tx, sessions.find(tx, tenant, name), request.key, content, accept)
 
 
-def custom_operators(tx: Transaction) -> set[str]:
-    """Those that some live worker allows."""
-    hellos = tx.column(_REGISTRATIONS)
+def custom_operators(tx: Transaction, tenant: str) -> set[str]:
+    """Those that some live worker allows, other than one that is dedicated to another tenant."""
+    hellos = [hello for owner, hello in tx.tuples(_REGISTRATIONS) if owner in (None, tenant)]
     return {name for hello in hellos for name in unpack(Registration, hello).operators}
 
 

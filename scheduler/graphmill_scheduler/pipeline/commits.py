@@ -19,7 +19,7 @@ from graphmill_models.errors import Unavailable
 from graphmill_scheduler.db.database import Database, RolledBack
 from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.pipeline import dispatch, notices, turns
+from graphmill_scheduler.pipeline import dispatch, notices, polls, turns
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,7 @@ class Pipeline:
             turns.fail_late_jobs(tx)
             turns.advance_changed_sessions(tx)
             dispatch.fill_free_slots(tx)
+            polls.find_pollers(tx)
             notices.tell_other_schedulers(self.database, tx)
         self.publish(tx.effects)
         wake(replies, tx.effects)

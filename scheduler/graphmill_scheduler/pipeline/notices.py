@@ -31,6 +31,8 @@ class Notice(Struct, omit_defaults=True):
     announced: set[SessionName] = set()
     deleted: set[str] = set()
     expired: set[str] = set()
+    pollers: set[str] = set()
+    confinement_changed: bool = False
     anything: bool = False
     """There was too much to list, or some notices may have been missed."""
 
@@ -43,6 +45,7 @@ def tell_other_schedulers(database: Database, tx: Transaction) -> None:
     span = (min(numbers), max(numbers)) if numbers else None
     sessions = {(ended.tenant, ended.session) for ended in effects.ended}
     notice = Notice(span, sessions, effects.announced, effects.deleted, effects.expired)
+    notice.pollers, notice.confinement_changed = effects.pollers, effects.confinement_changed
     if notice != Notice():
         if len(message := msgspec.json.encode(notice)) > _NOTICE_BYTES:
             message = msgspec.json.encode(Notice(span, anything=True))
@@ -50,8 +53,8 @@ def tell_other_schedulers(database: Database, tx: Transaction) -> None:
 
 
 class Notices:
-    def __init__(self, database: Database, hear: Callable[[Notice], None]) -> None:
-        self._database, self._hear = database, hear
+    def __init__(self, database: Database, *listeners: Callable[[Notice], None]) -> None:
+        self._database, self._listeners = database, listeners
         self._loop = asyncio.get_running_loop()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="notices", daemon=True)
@@ -74,4 +77,5 @@ class Notices:
         self._pass_on(msgspec.json.decode(message, type=Notice))
 
     def _pass_on(self, notice: Notice) -> None:
-        self._loop.call_soon_threadsafe(self._hear, notice)
+        for hear in self._listeners:
+            self._loop.call_soon_threadsafe(hear, notice)

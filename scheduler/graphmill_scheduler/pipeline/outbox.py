@@ -60,8 +60,9 @@ class Outbox:
     def _send(self, effects: Effects) -> None:
         self._abandoned.update(effects.departed)
         for lease in effects.leases:
-            self._publisher.send_task(lease.worker, lease.kind, lease.task, lease.payload)
-        for worker in effects.nudged:
+            if lease.worker not in effects.pollers:
+                self._publisher.send_task(lease.worker, lease.kind, lease.task, lease.payload)
+        for worker in effects.nudged - effects.pollers:
             self._publisher.nudge(worker)
         for worker in list(self._abandoned):
             self._publisher.delete_queue(worker)

@@ -43,6 +43,8 @@ class Demand(Struct, frozen=True, omit_defaults=True):
     """The worker that ran what it follows in a chain or a stream."""
     alone: bool = False
     """Its jobs are under suspicion, and need a worker to themselves."""
+    confined: bool = False
+    """Its tenant is."""
 
     @property
     def pool(self) -> str:
@@ -52,9 +54,6 @@ class Demand(Struct, frozen=True, omit_defaults=True):
     @property
     def claim(self) -> Claim:
         return Claim(self.session, self.tenant, self.priority, self.memory)
-
-    confined: bool = False
-    """Its tenant is."""
 
 
 def may_serve(dedicated_to: str | None, tenant: str, confined: bool) -> bool:

@@ -13,6 +13,7 @@ from graphmill_scheduler.policy import deaths
 from graphmill_scheduler.policy.placement import Hardware
 from graphmill_scheduler.queries.workers import live
 from graphmill_scheduler.sessions import checkpoints, definitions, sessions
+from graphmill_scheduler.tenants import tenants
 
 _INTERNAL = {
     "build": "a graph's first build",
@@ -42,7 +43,9 @@ def waiting_for(tx: Transaction, job: Job) -> str:
 def _unfit(tx: Transaction, session: Session, job: Job) -> str | None:
     if job.kind not in ("run", "build", "op") and not (session.unsaved or session.queued > 1):
         return None
-    workers = live(tx)
+    workers = live(tx, session.tenant)
+    if not workers and tenants.is_confined(tx, session.tenant):
+        return f"a worker dedicated to the confined tenant {session.tenant!r}: none is connected"
     if not workers:
         return "a worker: none is connected"
     active = [Hardware(w.device, w.arch, w.memory) for w in workers if w.state == "active"]

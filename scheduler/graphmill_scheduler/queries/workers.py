@@ -9,7 +9,9 @@ from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.rows import Worker
 from graphmill_scheduler.db.statements import Query, Statement
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.policy.placement import may_serve
 from graphmill_scheduler.queries.surveys import OF_TENANT, TASKS_WITH_SESSIONS
+from graphmill_scheduler.tenants import tenants
 
 _WORKERS = Query(Worker, select(WORKERS).order_by(WORKERS.c.started_at, WORKERS.c.id))
 _TASK_COUNTS = Statement(
@@ -20,14 +22,19 @@ _TASK_COUNTS = Statement(
 )
 
 
-def live(tx: Transaction) -> list[Worker]:
-    return tx.select(_WORKERS)
+def live(tx: Transaction, tenant: str | None = None) -> list[Worker]:
+    """With a tenant, only those that may serve it."""
+    rows = tx.select(_WORKERS)
+    if tenant is None:
+        return rows
+    confined = tenants.is_confined(tx, tenant)
+    return [row for row in rows if may_serve(row.tenant, tenant, confined)]
 
 
 def listing(tx: Transaction, tenant: str | None) -> Workers:
     """With a tenant, shows nothing of what the workers do for others."""
     busy = dict(tx.tuples(_TASK_COUNTS, tenant=tenant))
-    return Workers([_info(row, tenant, busy.get(row.id, 0)) for row in live(tx)])
+    return Workers([_info(row, tenant, busy.get(row.id, 0)) for row in live(tx, tenant)])
 
 
 def registrations(tx: Transaction) -> list[tuple[WorkerState, Registration]]:
@@ -54,4 +61,5 @@ def _info(row: Worker, tenant: str | None, tasks: int) -> WorkerInfo:
         counters={} if tenant else unpack(dict[str, int], row.counters),
         started_at=row.started_at,
         seen_at=row.seen_at,
+        tenant=row.tenant,
     )

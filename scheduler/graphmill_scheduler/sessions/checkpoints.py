@@ -4,9 +4,10 @@ from sqlalchemy import delete, select
 
 from graphmill_models.api.protocol import LoggedWrite, Save
 from graphmill_models.api.variables import CheckpointInfo, Checkpoints, Values
+from graphmill_models.errors import InvalidInput
 from graphmill_models.sql.tables import LOG, MANIFESTS, SESSIONS
 from graphmill_scheduler.db.packing import pack, storable, unpack
-from graphmill_scheduler.db.rows import Session
+from graphmill_scheduler.db.rows import Session, Worker
 from graphmill_scheduler.db.statements import Query, Statement, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.sessions import definitions, events, manifests, sessions, variables
@@ -92,6 +93,9 @@ def save(tx: Transaction, worker: str, message: Save) -> bool:
     session = tx.get(Session, message.session)
     if session is None or session.state == "deleted":
         return False
+    dedicated_to = holder.tenant if (holder := tx.get(Worker, worker)) else None
+    if dedicated_to not in (None, session.tenant):
+        return False
     if message.saved_write_id == session.saved_write:
         return True
     if session.home != worker or not tx.value(
@@ -100,12 +104,21 @@ def save(tx: Transaction, worker: str, message: Save) -> bool:
         return False
     blobs.require(tx, session.tenant, Manifest(message.variables, message.trainers).blobs())
     old = manifests.current(tx, session)
+    if dedicated_to:
+        _check_shapes(message, old)
     new = Manifest(old.variables | message.variables, old.trainers | message.trainers)
     truncate(tx, session, message.saved_write_id)
     manifests.install(tx, session, new)
     keep_automatic(tx, session, new)
     tx.changed_sessions.add(session.id)
     return True
+
+
+def _check_shapes(message: Save, old: Manifest) -> None:
+    """A tenant's own worker may send anything, and a shared one may be the next to load it."""
+    for name, value in message.variables.items():
+        if name not in old.variables or value.shape != old.variables[name].shape:
+            raise InvalidInput(f"the session has no variable {name!r} of that shape")
 
 
 def keep(

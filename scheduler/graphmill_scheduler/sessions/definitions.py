@@ -1,5 +1,6 @@
 """The unchanging part of each revision of a graph."""
 
+from collections.abc import Callable
 from typing import cast
 
 from sqlalchemy import delete, exists, select
@@ -74,8 +75,10 @@ def of(tx: Transaction, revision: int) -> Definition:
     return definition
 
 
-def revision(tx: Transaction, number: int) -> protocol.Revision:
-    if (row := tx.get(Revision, number)) is None:
+def revision(tx: Transaction, number: int, reaches: Callable[[str], bool]) -> protocol.Revision:
+    """One whose tenant the caller does not reach is like one that does not exist."""
+    row = tx.get(Revision, number)
+    if row is None or not reaches(tx.need(Session, row.session).tenant):
         raise NotFound(f"the graph with revision {number} has been removed")
     found = of(tx, number)
     return protocol.Revision(

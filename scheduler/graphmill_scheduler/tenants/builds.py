@@ -18,6 +18,14 @@ _DROP_UNUSED = Statement(
 )
 
 
+def dedicated_key(key: str) -> str:
+    """A tenant's dedicated workers and the shared ones must never run each other's code.
+
+    So they file their builds apart. No key that a worker can ask for has a `/`.
+    """
+    return f"dedicated/{key}"
+
+
 def find(tx: Transaction, tenant: str, key: str) -> Digest | None:
     found: Digest | None = tx.value(_USE, tenant=tenant, key=key, used_at=tx.now)
     return found

@@ -74,8 +74,8 @@ class User:
         assert reply.status == 200, reply.body
         return reply.json
 
-    def invite(self, role="client", tenant="default"):
-        token = self.ok("POST", "/v1/tokens", {"role": role, "tenant": tenant})
+    def invite(self, role="client", tenant="default", **options):
+        token = self.ok("POST", "/v1/tokens", {"role": role, "tenant": tenant, **options})
         user = User(self.url, token["secret"])
         user.token_id = token["id"]
         return user

@@ -22,7 +22,7 @@ from graphmill_models.errors import InvalidInput, Unavailable
 from graphmill_models.logs import redact
 from graphmill_models.settings import is_loopback
 
-_THREADS = 16
+THREADS = 16
 """Made on demand. Well above two slots and their checkpoints, so that a nudge never waits."""
 
 _RECONNECT_SECONDS = 0.2
@@ -65,7 +65,7 @@ class Inbox:
             hostname=f"graphmill@{self._worker}",
             queues=[queue_name(self._worker)],
             pool_cls="threads",
-            concurrency=_THREADS,
+            concurrency=THREADS,
             consumer_cls=self._consumer(),
             without_mingle=True,
             without_gossip=True,

@@ -27,6 +27,7 @@ from graphmill_worker.execution.executor import Executor
 from graphmill_worker.process.heartbeats import Heartbeats
 from graphmill_worker.process.inbox import Inbox
 from graphmill_worker.process.link import SchedulerLink
+from graphmill_worker.process.polls import PolledInbox
 from graphmill_worker.process.tasks import Tasks
 from graphmill_worker.supervision import scratch, templates
 from graphmill_worker.supervision.exits import DRAIN_SIGNAL, Exit, end_if_frozen, leave
@@ -64,7 +65,11 @@ class Process:
 
         welcome = self._register(registration)
         try:
-            inbox = Inbox(self._settings.url, self._id, welcome)
+            inbox = (
+                Inbox(self._settings.url, self._id, welcome)
+                if welcome.broker
+                else PolledInbox(self._settings, self._id, welcome)
+            )
         except Unavailable as error:
             leave(Exit.RESTART, str(error))
         except Error as error:
@@ -81,7 +86,7 @@ class Process:
         _start_essential_thread("heartbeats", heartbeats.beat)
         _start_essential_thread("orders", heartbeats.release_contexts)
         _start_essential_thread("limits", lambda: _repeat(tasks.enforce_limits))
-        _start_essential_thread("celery", lambda: inbox.consume(run_task, heartbeats.nudge))
+        _start_essential_thread("inbox", lambda: inbox.consume(run_task, heartbeats.nudge))
         frozen_seconds = max(2 * welcome.lease_seconds, _FROZEN_SECONDS)
         _start_essential_thread("watchdog", lambda: end_if_frozen(frozen_seconds))
         log.info("ready on %s, with %s", device, limits.size_text(budget))
@@ -156,6 +161,7 @@ def _registration(executor: Executor, device: str, arch: str, budget: int) -> Re
         torch=version("torch"),
         memory_bytes=budget,
         operators=list(executor.operators()),
+        polls=True,
     )
 
 

@@ -52,12 +52,12 @@ class RequestDecoder(Generic[RequestT]):
             raise unreadable(error) from None
 
     async def _packed(self, call: Exchange, body: Spool) -> RequestT:
-        claim = call.claim
+        claim, trusted = call.claim, self._from_worker and not call.caller.dedicated_to
         if body.size > _UNCOUNTED_BYTES:
-            values = 0 if self._from_worker else await packed.count_values(claim, body)
+            values = 0 if trusted else await packed.count_values(claim, body)
             await claim.take(_COPIES * body.size + packed.VALUE_BYTES * values)
         data = await body.read()
-        if self._from_worker:
+        if trusted:
             return self._msgpack.decode(data)
         return await claim.convert(body.size / _PACKED_TRIFLE, self._msgpack.decode, data)
 

@@ -20,7 +20,7 @@ _CONTENT = {_BINARY: {"schema": {"type": "string", "format": "binary"}}}
 _TENANT = {
     "name": "tenant",
     "in": "query",
-    "description": "For workers, which serve every tenant.",
+    "description": "For workers, which may serve several tenants.",
     "schema": msgspec.json.schema(Name),
 }
 _DIRECT = {
@@ -111,4 +111,4 @@ def _digest(call: Exchange) -> Digest:
 
 def _is_metered(call: Exchange, names_tenant: bool) -> bool:
     """Only workers name a tenant, and some of them hold an operator's token."""
-    return call.caller.role == "client" or not names_tenant
+    return call.caller.is_tenants_own or not names_tenant

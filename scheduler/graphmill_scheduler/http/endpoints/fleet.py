@@ -3,7 +3,7 @@
 from graphmill_models.api import fleet as api
 from graphmill_models.api.basics import Empty
 from graphmill_models.errors import Conflict
-from graphmill_scheduler.fleet import workers
+from graphmill_scheduler.fleet import confinement, workers
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.queries.workers import listing
@@ -42,7 +42,12 @@ async def list_tenants(call: Exchange, _: Empty) -> api.Tenants:
 
 @endpoints.serve(api.SET_TENANT)
 async def set_tenant(call: Exchange, request: api.SetTenant) -> api.TenantInfo:
-    return await call.write(tenants.configure, call.name("tenant"), request)
+    if request.confined and call.services.authenticator.open:
+        raise Conflict(
+            "with no token every worker is an operator, so no tenant can be confined. "
+            "Start the scheduler with GRAPHMILL_TOKEN"
+        )
+    return await call.write(confinement.configure, call.name("tenant"), request)
 
 
 @endpoints.serve(api.LIST_TOKENS)

@@ -37,6 +37,7 @@ async def check_health(call: Exchange, _: Empty) -> Health:
             # As a write, which shows that this scheduler's commits get through.
             joined = await asyncio.wait_for(call.write(registrations), _COMMIT_SECONDS)
             workers = checkup.check_workers(joined, _RELEASE)
+            workers += await call.read(checkup.check_confinement, settings.broker_url)
         except (Unavailable, TimeoutError) as error:
             detail = f"it can be read, but a commit fails: {str(error) or 'no answer'}"
             remedy = "End whatever holds a lock on it, or free some space on its disk."

@@ -85,7 +85,7 @@ async def add_graph(call: Exchange, request: api.AddGraph) -> api.GraphInfo:
     except NotFound as error:
         raise InvalidInput(str(error)) from None
     graph = await asyncio.to_thread(
-        validation.parse, data, await call.read(submissions.custom_operators)
+        validation.parse, data, await call.read(submissions.custom_operators, call.tenant)
     )
     return await call.write(graphs.add, call.tenant, session, name, request, graph)
 

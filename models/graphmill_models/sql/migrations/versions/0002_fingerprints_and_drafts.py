@@ -48,7 +48,7 @@ def upgrade() -> None:
     ):
         op.add_column("sessions", column)
     op.create_index("drafts_by_name", "drafts", ["session", "name", "start"], unique=True)
-    for table, flag in (("tenants", "confined"), ("tokens", "dedicated")):
+    for table, flag in (("tenants", "confined"), ("tokens", "dedicated"), ("workers", "operator")):
         off = sa.text("false")
         op.add_column(table, sa.Column(flag, sa.Boolean(), nullable=False, server_default=off))
     op.add_column("workers", sa.Column("tenant", sa.Text()))

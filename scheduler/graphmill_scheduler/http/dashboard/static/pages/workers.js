@@ -30,6 +30,7 @@ function workerCard(worker, workload) {
       facts({
         Device: [worker.device, quiet(` ${worker.arch}`)],
         Host: [worker.host, quiet(` pid ${worker.pid}`)],
+        Serves: worker.tenant ? `${worker.tenant} alone` : "Any tenant that is not confined",
         Torch: worker.torch,
         "Up for": format.seconds(Math.round(workload.time - worker.started_at)),
       }),
