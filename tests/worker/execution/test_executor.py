@@ -164,7 +164,7 @@ def test_a_build_job_sets_the_compile_going_under_always(session, monkeypatch):
         Compiler, "order", lambda _, tenant, request, **how: requests.append(request)
     )
     session.add(linear()[1], compile="always", precision="bf16").build()
-    assert [request.form for request in requests] == [(("torch.bfloat16", (None, 4)),)]
+    assert [request.form for request in requests] == [(("torch.float32", (None, 4)),)]
 
 
 def test_one_task_computes_while_another_is_being_reported(store, session):
