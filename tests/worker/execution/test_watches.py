@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from graphmill_models.api.protocol import Task, Work
-from graphmill_models.errors import JobFailed, Unavailable
+from graphmill_models.errors import JobFailed, StorageFull, Unavailable
 from graphmill_worker.data.upstream import HandedBack, LeaseLost
 from graphmill_worker.execution import watches
 from graphmill_worker.process import retries
@@ -88,7 +88,7 @@ def test_lost_lease_costs_a_restart_only_if_its_task_stays_on_the_device(clock, 
         assert statuses(watch, 1100) == {}
 
 
-def upload(clock, watch, seconds, *, scheduler_up, problem="it is down"):
+def upload(clock, watch, seconds, *, scheduler_up, kind=Unavailable):
     """Each try takes a second, in which there is a heartbeat. They fail for so many seconds."""
     repeating, until = retries.Retries(), clock.now + seconds
     repeating.note_heartbeat(answered=True)
@@ -97,11 +97,11 @@ def upload(clock, watch, seconds, *, scheduler_up, problem="it is down"):
         clock.now += 1
         repeating.note_heartbeat(answered=scheduler_up)
         if clock.now <= until:
-            raise Unavailable(problem)
+            raise kind("it is down")
         return "stored"
 
     with watch.as_current(), watch.storing(1):
-        return repeating.run(request, fail_if_full=True)
+        return repeating.run(request)
 
 
 def test_absent_scheduler_is_awaited_past_every_limit(clock):
@@ -124,3 +124,15 @@ def test_task_that_computed_for_long_waits_as_long_for_the_store(clock):
 def test_failing_store_counts_towards_the_time_limit(clock):
     with pytest.raises(JobFailed, match="time_limit of 2 s passed while it is down"):
         upload(clock, watching(Work(1, time_limit=2)), 5, scheduler_up=True)
+
+
+def test_store_that_is_full_for_more_than_a_moment_fails_the_job(clock):
+    assert upload(clock, watching(Work(1)), 2, scheduler_up=True, kind=StorageFull) == "stored"
+    with pytest.raises(JobFailed, match="the store is full"):
+        upload(clock, watching(Work(1)), 5, scheduler_up=True, kind=StorageFull)
+
+
+def test_task_does_not_keep_the_device_to_save_another_session_to_a_full_store(clock):
+    watch = watching(Work(1))
+    with watch.holding_device(), pytest.raises(StorageFull):
+        watch.check_refusal(3, StorageFull("no room"))

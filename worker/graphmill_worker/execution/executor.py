@@ -6,7 +6,6 @@ Only building and computing hold the compute lock, so one task's transfers overl
 import logging
 import threading
 import time
-from _thread import LockType
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -23,6 +22,7 @@ from graphmill_worker.data.tensors import Job
 from graphmill_worker.data.upstream import Upstream
 from graphmill_worker.devices.events import EventManager
 from graphmill_worker.devices.interface import Device, DevicePoisoned
+from graphmill_worker.execution import watches
 from graphmill_worker.execution.calls import OpRunner
 from graphmill_worker.execution.loading import Built, Loader, inspect
 from graphmill_worker.execution.outcomes import TaskStopped, combined, output_bytes, split_cancelled
@@ -39,9 +39,6 @@ from graphmill_worker.state.memory import Memory
 from graphmill_worker.state.sessions import Session
 
 log = logging.getLogger(__name__)
-
-_CHECK_SECONDS = 0.1
-"""How often a task that is waiting for its turn asks whether it is still wanted."""
 
 _ROUNDS_SECONDS = 1.0
 """After this a task begins no further round. Its other jobs are queued again, to free its slot."""
@@ -94,7 +91,7 @@ class Executor:
         outbox, most = Outbox(self._upstream, watch), self._memory.round_bytes
         until = time.monotonic() + _ROUNDS_SECONDS
         for works, nbytes in in_rounds(task.jobs, most):
-            with _locked(self._oversized, watch) if nbytes > most else nullcontext():
+            with watches.locked(self._oversized, watch) if nbytes > most else nullcontext():
                 jobs, failures = self._fetch(replace(task, jobs=works))
                 outbox.add(failures)
                 while jobs:
@@ -227,14 +224,13 @@ class Executor:
     def _holding_device(self, session: int, watch: Watch | None = None) -> Iterator[None]:
         """Holds the compute lock, at a time when the session has no uncommitted writes."""
         while True:
-            with _locked(self._lock, watch):
+            with watches.locked(self._lock, watch):
                 resident = self._memory.sessions.get(session)
                 if resident is None or resident.committed.is_set():
                     with self._as_holder(watch) if watch else nullcontext():
                         yield
                     return
-            if not resident.committed.wait(_CHECK_SECONDS) and watch:
-                watch.check()
+            watches.wait(resident.committed, watch)
 
     @contextmanager
     def _as_holder(self, watch: Watch) -> Iterator[None]:
@@ -288,18 +284,6 @@ class Executor:
             self._memory.close()
             self._ops.close()
             self._runtime.events.release()
-
-
-@contextmanager
-def _locked(lock: LockType, watch: Watch | None) -> Iterator[None]:
-    """A task stops waiting for the lock once nobody wants it."""
-    while not lock.acquire(timeout=_CHECK_SECONDS):
-        if watch:
-            watch.check()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _confirm_build(

@@ -7,18 +7,25 @@ interrupted, so another thread asks `overdue` whether only a restart will free t
 
 import math
 import time
+from _thread import LockType
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import Event
 from typing import NamedTuple
 
 from graphmill_models import ids
 from graphmill_models.api.protocol import Outcome, Report, Task, Work
-from graphmill_models.errors import JobFailed
+from graphmill_models.errors import JobFailed, StorageFull
 from graphmill_worker.data.upstream import HandedBack, LeaseLost
 
 PATIENCE_SECONDS = 10.0
 """How long a task keeps its slot while the store fails. One that computed longer waits as long."""
+
+_FULL_SECONDS = 2.0
+"""Another job's upload can fill the store for a moment, until it fails and is removed."""
+
+_CHECK_SECONDS = 0.1
 
 BATCH_MATES_SECONDS = 5.0
 """How long a batch may run on after some of its jobs were cancelled. Those may be endless."""
@@ -132,6 +139,12 @@ class Watch:
         """Counts more time in which a scheduler that is up would not serve the task's request."""
         self.check()
         self._refused_seconds += seconds
+        if isinstance(problem, StorageFull) and self._refused_seconds > _FULL_SECONDS:
+            if self._storing:
+                raise JobFailed(f"the store is full: {problem}")
+            if self._holding_since < math.inf:
+                # It is saving a session in order to evict it, and a replay will do as well.
+                raise problem
         if (job := self._storing) and job.time_limit:
             left = max(0.0, job.time_limit - self._spent.get(job.id, 0.0))
             if self._refused_seconds > left:
@@ -183,6 +196,24 @@ def check(*_: object) -> None:
     """`Watch.check`, if this thread is performing a task. It can serve as a module's hook."""
     if watch := _current.get():
         watch.check()
+
+
+@contextmanager
+def locked(lock: LockType, watch: Watch | None) -> Iterator[None]:
+    """Holds the lock. A task stops waiting for it once nobody wants the task."""
+    while not lock.acquire(timeout=_CHECK_SECONDS):
+        if watch:
+            watch.check()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def wait(event: Event, watch: Watch | None) -> None:
+    while not event.wait(_CHECK_SECONDS):
+        if watch:
+            watch.check()
 
 
 def blame(jobs: Sequence[Work], error: JobFailed) -> list[Outcome]:

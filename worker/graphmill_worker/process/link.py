@@ -79,11 +79,7 @@ class SchedulerLink:
         watches.check()
         digest = tensors.digest(data)
         if self._call(blobs.OFFER, blobs.Offer([digest], tenant)).digests:
-            # A checkpoint has no job to fail. Its steps are safe in the log until there is room.
-            watch = watches.current()
-            saving = watch is not None and watch.task.kind == "checkpoint"
-            upload = partial(self._transport.upload, data, digest, tenant)
-            self.retries.run(upload, fail_if_full=not saving)
+            self.retries.run(partial(self._transport.upload, data, digest, tenant))
         return digest
 
     def find_damaged(self, tenant: str, digests: list[Digest]) -> list[Digest]:

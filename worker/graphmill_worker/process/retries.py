@@ -5,20 +5,17 @@ One that answers heartbeats but not this request, as when its store is down, has
 slot. Only that time counts.
 """
 
-import errno
 import math
-import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
-from graphmill_models.errors import JobFailed, Unavailable
+from graphmill_models.errors import StorageFull, Unavailable
 from graphmill_models.http import exchanges
 from graphmill_worker.execution import watches
 
 Reply = TypeVar("Reply")
-
-_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 class Retries:
@@ -33,24 +30,28 @@ class Retries:
             self._uptime += now - self._answered_at
         self._answered_at = now if answered else None
 
-    def run(self, request: Callable[[], Reply], *, fail_if_full: bool = False) -> Reply:
+    def run(self, request: Callable[[], Reply]) -> Reply:
+        with suppress(Unavailable):
+            return request()
+        return self._repeat(request)
+
+    def _repeat(self, request: Callable[[], Reply]) -> Reply:
         pauses, counted = exchanges.pauses(math.inf), 0.0
         started, uptime = time.monotonic(), self._uptime
         while True:
+            time.sleep(next(pauses))
             try:
                 return request()
             except Unavailable as error:
-                if fail_if_full and any(cause in str(error) for cause in _NO_ROOM):
-                    raise JobFailed(f"the store is full: {_cause(error)}") from None
                 refused = min(time.monotonic() - started, self._uptime - uptime)
                 if watch := watches.current():
-                    watch.check_refusal(refused - counted, Unavailable(_cause(error)))
-                elif refused > watches.PATIENCE_SECONDS:
+                    watch.check_refusal(refused - counted, _without_address(error))
+                elif refused > watches.PATIENCE_SECONDS or isinstance(error, StorageFull):
                     raise
                 counted = refused
-            time.sleep(next(pauses))
 
 
-def _cause(error: Unavailable) -> str:
-    """Without the scheduler's address, which is the worker's and may not be a tenant's."""
-    return str(error).partition(" is unavailable: ")[2] or str(error)
+def _without_address(error: Unavailable) -> Unavailable:
+    """It may end up in a job's error, and the workers' way to the scheduler is not a tenant's."""
+    cause = str(error).partition(" is unavailable: ")[2]
+    return Unavailable(cause) if cause else error
