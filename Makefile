@@ -4,7 +4,7 @@ VENV ?= .venv
 #   make test TORCH="torch --index-url URL"
 TORCH ?= torch==2.13.0
 DEVICE ?= cpu
-# Passed on to pytest, the benchmark or the chaos run.
+# Passed on to pytest, the benchmark, the chaos run or the fuzzer.
 ARGS ?=
 
 BIN := $(VENV)/bin
@@ -16,7 +16,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 INSTALLED := $(VENV)/.installed-test
 DEMO_MODEL := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
-.PHONY: install demo test test-slow test-all test-newest-torch test-gpu lint bench chaos
+.PHONY: install demo test test-slow test-all test-newest-torch test-gpu lint bench chaos fuzz
 
 install: $(INSTALLED)
 
@@ -59,3 +59,6 @@ bench: $(INSTALLED)
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+fuzz: $(INSTALLED)
+	nice $(BIN)/python -m tests.fuzz $(ARGS)

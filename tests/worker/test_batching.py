@@ -304,6 +304,17 @@ def test_an_empty_job_runs_alone_and_leaves_padding_on(session):
     assert (sizes(report), report.notice) == ([1, 2, 2], None)
 
 
+def test_a_division_that_would_trap_fails_only_its_job(session):
+    def body(_, x):
+        return torch.div(x[:, :1], x[:, 1:], rounding_mode="trunc")
+
+    graph = session.add(exported(Function(body), torch.ones(4, 2, dtype=int)), max_batch=8)
+    items = [torch.tensor([pair]) for pair in ([-(2**63), 2], [-(2**63), -1], [7, -1])]
+    report = graph.submit(*items)
+    assert report.outcomes.pop(1).error.error.startswith("OverflowError in aten.div.Tensor_mode")
+    assert_as_alone(session, report, lambda x: body(None, x), items[::2])
+
+
 def test_a_nan_that_would_crash_a_kernel_fails_only_its_job(session):
     def body(_, x):
         return torch.linalg.eigvals(x).real

@@ -44,6 +44,13 @@ def has_kernel(overload: Any) -> bool:
     return torch._C._dispatch_has_kernel(overload.name())
 
 
+def is_script_builtin(overload: Any) -> bool:
+    """Whether it is one of the overloads on numbers, lists and text that share a kernel's name."""
+    schema = overload._schema
+    on_tensor = schema.arguments and str(schema.arguments[0].type) == "Tensor"
+    return not has_kernel(overload) and (not on_tensor or "..." in str(schema))
+
+
 def chosen_overload(packet: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """The overload that calling the packet would run, or None."""
     try:
@@ -62,6 +69,15 @@ def fits_schema(overload: OpOverload, arguments: dict[str, Any]) -> bool:
 
 
 # Eager runs
+
+
+def has_values(*arguments: Any) -> bool:
+    """False if any is a meta tensor, or what tracing puts in place of a tensor or a size."""
+    return all(
+        type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_meta
+        for each in arguments
+        if not isinstance(each, int | float | complex | None)
+    )
 
 
 def node_at_line(module: fx.GraphModule, line: int) -> fx.Node | None:

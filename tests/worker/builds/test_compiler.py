@@ -207,6 +207,38 @@ def test_a_division_by_a_tensor_of_integers_is_not_compiled():
     check(lambda _, x: (x // 2, x % 3, x / x))
     with pytest.raises(RuntimeError, match="division by zero"):
         check(lambda _, x: x // (x - 1))
+    with pytest.raises(RuntimeError, match="division by zero"):
+        check(lambda _, x: x.div(-1, rounding_mode="trunc"))
+
+
+@pytest.mark.parametrize(
+    "body", [lambda _, x: x // (x.size(0) - 3), lambda _, x: x + 10 % (x.size(0) - 3)]
+)
+def test_a_build_refuses_the_sizes_that_it_would_divide_by_zero(body):
+    example, dynamic = torch.ones(8, dtype=int), ({0: torch.export.Dim.AUTO},)
+    graph = convert(torch.export.export(Function(body), (example,), dynamic_shapes=dynamic)).graph
+    wanted = CompileRequest(graph, "cpu", None, 1, (), (("int64", (None,)),), [(8,)])
+    variables, (x,) = _arguments(wanted, shapes := ShapeEnv())
+    adjustments.check_traced(_trace(wanted, variables, [x]))
+    accepted = shapes.produce_guards_expression([x])
+    answers = [shapes.evaluate_guards_expression(accepted, [torch.ones(n)]) for n in (3, 4, 9)]
+    assert answers == [False, True, True]
+
+
+def test_a_check_of_sizes_becomes_a_condition_of_the_build():
+    def body(_, x, y):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, y)
+
+    examples = torch.ones(1, 1, 5, 4), torch.ones(1, 1, 5, 4)
+    dynamic = [{2: torch.export.Dim.AUTO}] * 2
+    graph = convert(torch.export.export(Function(body), examples, dynamic_shapes=dynamic)).graph
+    form = (("float32", (1, 1, None, 4)),) * 2
+    wanted = CompileRequest(graph, "cpu", None, 1, (), form, [(1, 1, 5, 4)] * 2)
+    variables, inputs = _arguments(wanted, shapes := ShapeEnv())
+    _trace(wanted, variables, inputs)
+    accepted, keys = shapes.produce_guards_expression(inputs), torch.ones(1, 1, 7, 4)
+    assert shapes.evaluate_guards_expression(accepted, [keys, keys])
+    assert not shapes.evaluate_guards_expression(accepted, [keys, examples[1]])
 
 
 def compile_processes(parent):

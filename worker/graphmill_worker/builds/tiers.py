@@ -16,7 +16,7 @@ from graphmill_worker.builds.compiler import Compiler, PendingCompile
 from graphmill_worker.builds.recordings import Recordings
 from graphmill_worker.builds.trials import Trial, timed
 from graphmill_worker.devices.interface import Outputs, Runner
-from graphmill_worker.graphs import value_checks
+from graphmill_worker.graphs import guards
 from graphmill_worker.torch_internals import untested_release
 
 HOT_SECONDS = 20.0
@@ -30,9 +30,7 @@ MOST_FORMS = 4
 
 _TYPICAL_ROWS = 16
 
-_CHECKING_VALUES = frozenset(
-    {"aten._assert_async", "aten.binary_cross_entropy", "aten.one_hot", *value_checks.CHECKS}
-)
+_CHECKING_VALUES = frozenset({"aten._assert_async", "aten.binary_cross_entropy", "aten.one_hot"})
 """Compiled, their checks are either dropped or abort the process."""
 
 
@@ -67,7 +65,7 @@ class Tiers:
         self._always, self._max_batch = mode == "always", max_batch
         self._variants: dict[InputForm, _Variant] = {}
         self._notice: str | None = None
-        reason = _why_not_compiled(graph)
+        reason = _why_not_compiled(graph, self._device.target)
         self._eager_only = mode == "never" or reason is not None
         if self._always and reason:
             self._notice = f"the graph runs eagerly: {reason}"
@@ -238,8 +236,13 @@ class Tiers:
             self._notice = f"the graph's compiled build was not kept: {trial.rejection}"
 
 
-def _why_not_compiled(graph: Graph) -> str | None:
+def _why_not_compiled(graph: Graph, device: torch.device) -> str | None:
     if graphs.is_random(graph):
         return "compiled code would draw other random numbers from the same seed"
-    checks = _CHECKING_VALUES.intersection(operators.family(n.op) for n in graph.body.walk())
+    checks = {
+        family
+        for node in graph.body.walk()
+        if (family := operators.family(node.op)) in _CHECKING_VALUES
+        or not guards.survive_compiling(node, device)
+    }
     return f"compiled code would not report a failed check in {min(checks)}" if checks else None

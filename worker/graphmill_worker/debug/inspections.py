@@ -70,7 +70,7 @@ class _Interpreter(fx.Interpreter):
         self._inspection = inspection
 
     def run_node(self, node: fx.Node) -> Any:
-        if node.op != "call_function":
+        if node.op != "call_function" or "guard" in node.meta:
             return super().run_node(node)
         target: Any = node.target
         args, kwargs = self.fetch_args_kwargs_from_env(node)

@@ -18,10 +18,10 @@ from graphmill_models.graph import nodes, operators
 from graphmill_models.graph.graphs import Graph
 from graphmill_models.graph.nodes import Argument, Block, Node
 from graphmill_models.graph.precision import Lowering, operands, plan
-from graphmill_worker.graphs import casts, value_checks
+from graphmill_worker.graphs import casts, guards
 from graphmill_worker.graphs.mutations import find_mutations
 from graphmill_worker.graphs.schemas import bind, resolve_arithmetic, resolve_operator
-from graphmill_worker.torch_internals import forget_generated_source, schema_of
+from graphmill_worker.torch_internals import forget_generated_source, is_script_builtin
 
 aten = torch.ops.aten
 
@@ -39,6 +39,7 @@ def build_module(
 
     With a `precision`, pass the variables that its plan names in that dtype. Inputs and outputs
     keep the signature's dtypes. Each of the graph's nodes has its `name` and `layer` in `meta`.
+    A check before one has `guard` there, and the operator as its name, for its errors to cite.
     """
     mutations = find_mutations(graph)
     builder = _Builder(graph.body, device, precision, plan(graph) if precision else Lowering())
@@ -121,6 +122,9 @@ class _Builder:
         if any(map(keyword.iskeyword, node.op.split("."))):
             raise InvalidGraph(f"fx cannot write a call of {node.op}; for random_, use randint")
         op = resolve_operator(node.op)
+        if is_script_builtin(op):
+            # Some crash, as `remainder.int` does on 0. An export writes `operator.mod`.
+            raise InvalidGraph(f"{op} is TorchScript's, and not an operator on tensors")
         given = {name: self._argument(argument) for name, argument in node.kwargs.items()}
         if node.name in self._lowering.products:
             for name in operands(node):
@@ -128,10 +132,8 @@ class _Builder:
                     lowering = given[name], self._precision, given.get("attn_mask")
                     given[name] = self._cast(node, casts.lowered, *lowering)
         positional, keywords = bind(op, given, self._device)
-        if check := value_checks.CHECKS.get(operators.family(node.op)):
-            names = [parameter.name for parameter in schema_of(op).arguments]
-            arguments = dict(zip(names, positional, strict=False)) | keywords
-            self._graph.call_function(check, (), arguments).meta["layer"] = node.layer
+        for check, arguments in guards.checks_for(op, given, self._device):
+            self.call(check, *arguments).meta.update(name=str(op), layer=node.layer, guard=True)
         return self._graph.call_function(_FOR_ANY_STRIDES.get(op, op), positional, keywords)
 
     def _unlowered_operand(self, node: Node) -> fx.Node | None:

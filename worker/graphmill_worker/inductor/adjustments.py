@@ -4,6 +4,7 @@ Each of these changes torch for the whole process, which compiles one graph and 
 may ignore them without an error, so `check_generated` looks at the code that came out.
 """
 
+import operator
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -73,14 +74,24 @@ def convolve_any_batch(shapes: ShapeEnv) -> None:
 
 
 def check_traced(module: fx.GraphModule) -> None:
-    """Eager raises on an integer's division by zero. Compiled code may trap, or give a number."""
-    packets = {getattr(torch.ops.aten, name) for name in _DIVISIONS}
+    """Eager raises on an integer's division by zero, and on the least integer's by -1.
+
+    Compiled code may trap, or give a number.
+    """
+    divisions = {getattr(torch.ops.aten, name) for name in _DIVISIONS}
+    divisions |= {operator.floordiv, operator.mod}
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
-        if getattr(node.target, "overloadpacket", None) not in packets:
+        if getattr(node.target, "overloadpacket", node.target) not in divisions:
             continue
-        by_tensor = isinstance(getattr(node.args[1], "meta", {}).get("val"), torch.Tensor)
-        if by_tensor and not is_inexact(node.meta["val"]):
+        result, divisor = node.meta["val"], node.args[1]
+        divisor = divisor.meta["val"] if isinstance(divisor, fx.Node) else divisor
+        if not isinstance(result, torch.Tensor | torch.SymInt):
+            continue
+        if isinstance(result, torch.Tensor) and is_inexact(result):
+            continue
+        # Comparing a size makes the answer a condition of the build, so other sizes run eagerly.
+        if isinstance(divisor, torch.Tensor) or divisor in (0, -1):
             raise RuntimeError("compiled code would not report an integer's division by zero")
 
 

@@ -19,7 +19,7 @@ from graphmill_worker.debug.dumps import NodeSite
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.devices.events import Stopwatch
 from graphmill_worker.devices.interface import Device
-from graphmill_worker.graphs import value_checks
+from graphmill_worker.graphs import guards
 from graphmill_worker.graphs.schemas import bind
 from graphmill_worker.ops import plugins
 from graphmill_worker.ops.overloads import by_name, decode, qualified, resolve
@@ -141,7 +141,7 @@ class SingleOps:
         arguments: Arguments = by_name(op.overload, args, kwargs)
         if static.nbytes <= budget:
             arguments = self._placed(op, arguments)
-            compute = partial(_apply, op.overload, arguments, self._device.target)
+            compute = partial(apply, op.overload, arguments, self._device.target)
         else:
             compute = partial(self._in_tiles, static, arguments, budget)
         if clock:
@@ -181,7 +181,7 @@ class SingleOps:
         for tile in op.tiler(arguments, outputs, max(budget, _SMALLEST_TILE_BYTES)):
             self.counters["op_tiles"] += 1
             placed = self._placed(op, {**arguments, **tile.arguments})
-            parts = tree_leaves(_apply(op.overload, placed, self._device.target))
+            parts = tree_leaves(apply(op.overload, placed, self._device.target))
             parts = self._device.copy_out(parts)
             if tile.partial and tile.region == region:
                 parts = [_widened(total) + part for total, part in zip(totals, parts, strict=True)]
@@ -210,16 +210,16 @@ def _dynamic_op(name: str, args: list[Any], kwargs: dict[str, Any]) -> DynamicOp
 def _static_op(dynamic: DynamicOp, arguments: Arguments) -> StaticOp:
     shapes = tree_map_only(torch.Tensor, partial(torch.empty_like, device=_META), arguments)
     try:
-        result = _apply(dynamic.overload, shapes, _META)
+        result = apply(dynamic.overload, shapes, _META)
     except Exception:
         # Either the sizes depend on values, or the real run will fail with a better message.
         result = None
     return StaticOp(dynamic, result, _nbytes(arguments) + _nbytes(result))
 
 
-def _apply(overload: OpOverload, arguments: Arguments, device: torch.device) -> Any:
-    if check := value_checks.CHECKS.get(operators.family(str(overload))):
-        check(**arguments)
+def apply(overload: OpOverload, arguments: Arguments, device: torch.device) -> Any:
+    for check, taken in guards.checks_for(overload, arguments, device):
+        check(*taken)
     args, kwargs = bind(overload, arguments, device)
     return overload(*args, **kwargs)
 
