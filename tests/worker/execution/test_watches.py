@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from graphmill_models.api.protocol import Task, Work
-from graphmill_models.errors import JobFailed, StorageFull, Unavailable
+from graphmill_models.errors import JobFailed, Overloaded, StorageFull, Unavailable
 from graphmill_worker.data.upstream import HandedBack, LeaseLost
 from graphmill_worker.execution import watches
 from graphmill_worker.process import retries
@@ -126,10 +126,11 @@ def test_failing_store_counts_towards_the_time_limit(clock):
         upload(clock, watching(Work(1, time_limit=2)), 5, scheduler_up=True)
 
 
-def test_store_that_is_full_for_more_than_a_moment_fails_the_job(clock):
-    assert upload(clock, watching(Work(1)), 2, scheduler_up=True, kind=StorageFull) == "stored"
+@pytest.mark.parametrize("kind", [StorageFull, Overloaded], ids=["disk", "tenant's limit"])
+def test_store_that_is_full_for_more_than_a_moment_fails_the_job(clock, kind):
+    assert upload(clock, watching(Work(1)), 2, scheduler_up=True, kind=kind) == "stored"
     with pytest.raises(JobFailed, match="the store is full"):
-        upload(clock, watching(Work(1)), 5, scheduler_up=True, kind=StorageFull)
+        upload(clock, watching(Work(1)), 5, scheduler_up=True, kind=kind)
 
 
 def test_task_does_not_keep_the_device_to_save_another_session_to_a_full_store(clock):

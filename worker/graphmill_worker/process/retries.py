@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from graphmill_models.errors import StorageFull, Unavailable
+from graphmill_models.errors import Overloaded, StorageFull, Unavailable
 from graphmill_models.http import exchanges
 from graphmill_worker.execution import watches
 
@@ -32,7 +32,7 @@ class Retries:
 
     def run(self, request: Callable[[], Reply]) -> Reply:
         with suppress(Unavailable):
-            return request()
+            return _try(request)
         return self._repeat(request)
 
     def _repeat(self, request: Callable[[], Reply]) -> Reply:
@@ -41,7 +41,7 @@ class Retries:
         while True:
             time.sleep(next(pauses))
             try:
-                return request()
+                return _try(request)
             except Unavailable as error:
                 refused = min(time.monotonic() - started, self._uptime - uptime)
                 if watch := watches.current():
@@ -49,6 +49,14 @@ class Retries:
                 elif refused > watches.PATIENCE_SECONDS or isinstance(error, StorageFull):
                     raise
                 counted = refused
+
+
+def _try(request: Callable[[], Reply]) -> Reply:
+    try:
+        return request()
+    except Overloaded as error:
+        # A dedicated worker's uploads stop at its tenant's limit, which to it is a full store.
+        raise StorageFull(str(error)) from None
 
 
 def _without_address(error: Unavailable) -> Unavailable:
