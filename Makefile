@@ -16,7 +16,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 INSTALLED := $(VENV)/.installed-test
 DEMO_MODEL := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
-.PHONY: install demo test test-slow test-all test-newest-torch test-gpu lint bench chaos fuzz
+.PHONY: install demo test test-slow test-all test-newest-torch test-lowest test-gpu lint bench chaos fuzz
 
 install: $(INSTALLED)
 
@@ -43,6 +43,9 @@ test-all: $(INSTALLED)
 # Installs a second torch, of several GB.
 test-newest-torch: $(INSTALLED)
 	VENV=$(VENV) .ci/newest-torch $(ARGS)
+
+test-lowest: $(INSTALLED)
+	VENV=$(VENV) .ci/lowest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU')"

@@ -189,6 +189,13 @@ def test_wrong_use_is_status_2(cli, arguments):
     assert "Usage:" in cli(*arguments.split(), status=2).err
 
 
+@pytest.mark.parametrize("command", ["", "run", "up", "jobs", "jobs cancel", "tenants set"])
+def test_help_is_shown(command, capsys):
+    with pytest.raises(SystemExit) as exit:
+        main([*command.split(), "--help"])
+    assert (exit.value.code, "Usage: graphmill" in capsys.readouterr().out) == (0, True)
+
+
 def test_the_module_is_the_command_and_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "graphmill", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
