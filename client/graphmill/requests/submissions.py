@@ -39,7 +39,7 @@ class Target:
         """Any number of items, all or none, however many requests they need.
 
         A training step that has run cannot be taken back. So the earlier requests only add to a
-        draft, and the last one turns every item into a job in one commit.
+        draft, and the last one is refused or accepted for the whole list.
         """
         draft, start = fresh_key(), 0
         chunk = take_chunk(waiting, limits.JOBS_PER_REQUEST)

@@ -133,6 +133,7 @@ def _prepare(tx: Transaction, session: Session, command: api.Command) -> Queued:
         case api.Checkpoint(name) if name.startswith("auto-"):
             raise InvalidInput(f"names that start with 'auto-' are the scheduler's; got {name!r}")
         case api.Close():
+            sessions.check_no_draft_is_arriving(session)
             session.state = "closed"
     return command
 

@@ -213,6 +213,7 @@ def _install(
 
 def _retire(tx: Transaction, session: Session, graph: Graph, heir: Training | None = None) -> None:
     """Its optimiser's state goes too, unless a replacement carries on with it."""
+    sessions.check_no_draft_is_arriving(session)
     training = definitions.of(tx, graph.revision).training
     if training and training.trainer != (heir and heir.trainer):
         commands.enqueue(tx, session, commands.Reset(training.trainer), internal=True)

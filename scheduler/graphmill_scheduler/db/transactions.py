@@ -196,6 +196,10 @@ class Transaction:
         """Spares a frequent request its savepoint. If it is refused after all, `RolledBack`."""
         self._may_refuse = False
 
+    def undo(self) -> None:
+        """Takes back all that the request has done, as a refusal would. It may then only reply."""
+        self._undo_step()
+
     def attempt(self, step: Callable[..., T], *args: Any) -> T | Exception:
         """With savepoints, a step that raises anything is undone, and gives its exception."""
         self._rows.begin_step()

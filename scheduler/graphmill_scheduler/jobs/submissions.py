@@ -1,6 +1,5 @@
 """Accepting the jobs that run on a worker: runs, builds and single ops."""
 
-from collections.abc import Iterable
 from typing import cast
 
 from msgspec.structs import replace
@@ -22,7 +21,6 @@ from graphmill_scheduler.db.statements import Statement, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import (
     chains,
-    drafts,
     endings,
     fingerprints,
     groups,
@@ -46,29 +44,21 @@ def submit(tx: Transaction, tenant: str, name: str, graph_name: str, request: Su
         graph = sessions.find_graph(tx, session, graph_name)
         if request.group:
             return _add_to_group(tx, session, graph, request)
-        parts: Iterable[list[Item]] = [request.items]
-        if request.draft:
-            parts = drafts.take(tx, session, request.draft, request.start, request.items)
-        numbers: list[int] = []
-        for items in parts:
-            intake = _Intake(tx, session, graph, request.options, request.invalid == "fail")
-            numbers += intake.accept(items, first=len(numbers), last=items is request.items)
-        return numbers
+        intake = Intake(tx, session, graph, request.options, request.invalid == "fail")
+        return intake.accept(request.items, last=True)
 
-    content = (graph_name, request.options, request.items, *filter(None, [request.draft]))
+    content = (graph_name, request.options, request.items)
     key = None if request.group else request.key
     return keys.once(tx, sessions.find(tx, tenant, name), key, content, accept)
 
 
 def _add_to_group(tx: Transaction, session: Session, graph: Graph, request: Submit) -> list[int]:
-    if request.draft:
-        raise InvalidInput("a group takes no draft: it is filled one request at a time")
     if any(item.key for item in request.items):
         raise InvalidInput("a group's jobs take no key: their place in the group is one")
     group, known = groups.claim(tx, session, graph, request)
     if not (items := request.items[len(known) :]):
         return known
-    intake = _Intake(tx, session, graph, request.options, request.invalid == "fail")
+    intake = Intake(tx, session, graph, request.options, request.invalid == "fail")
     numbers = intake.accept(items, group.id, first=request.start + len(known), last=True)
     fingerprints.record(tx, group, graph, items, request.options, numbers[-1])
     return known + numbers
@@ -84,7 +74,7 @@ def op(tx: Transaction, tenant: str, name: str, request: SubmitOp) -> list[str]:
                 "'aten.sum.dim_IntList'"
             )
         session = sessions.find_open(tx, tenant, name)
-        return _Intake(tx, session, request.call, request.options).accept([request.item])
+        return Intake(tx, session, request.call, request.options).accept([request.item])
 
     content = (request.call, request.options, request.item)
     return keys.once(tx, sessions.find(tx, tenant, name), request.key, content, accept)
@@ -146,7 +136,7 @@ def _again(tx: Transaction, job: Job) -> int:
     target = work.call or sessions.find_graph(tx, session, tx.need(Revision, job.revision).name)
     inputs = {name: replace(tensor, origin=None) for name, tensor in work.inputs.items()}
     item = Item({**inputs}, seed=work.seed, lr=work.lr, note=job.note or b"")
-    return _Intake(tx, session, target, chosen).accept([item])[0]
+    return Intake(tx, session, target, chosen).accept([item])[0]
 
 
 def _build_first(tx: Transaction, session: Session, revision: Revision, chosen: JobOptions) -> None:
@@ -159,7 +149,7 @@ def _build_first(tx: Transaction, session: Session, revision: Revision, chosen: 
         transitions.admit(tx, session, template, [NewJob(number, pack(Work(number)))])
 
 
-class _Intake:
+class Intake:
     """Turns the items of one request into jobs of one graph, or into a single op."""
 
     def __init__(
@@ -169,7 +159,10 @@ class _Intake:
         target: Graph | Call,
         asked: JobOptions,
         lenient: bool = False,
+        reserved: bool = False,
     ) -> None:
+        """With `reserved` it is too late to refuse an item, so a wrong one becomes a failed job."""
+        self._reserved, lenient = reserved, lenient or reserved
         self._tx, self._session, self._asked, self._lenient = tx, session, asked, lenient
         self._graph = target if isinstance(target, Graph) else None
         self._call = target if isinstance(target, Call) else None
@@ -194,8 +187,7 @@ class _Intake:
         With `last`, nothing after these items can refuse the request.
         """
         tx, stream = self._tx, self._options.stream
-        if stream and not sessions.has_stream(tx, self._session.id, stream):
-            raise NotFound(f"the session has no open stream {stream!r}; use session.stream()")
+        self.check_stream()
         revision = tx.need(Revision, self._graph.revision) if self._graph else None
         if revision:
             _build_first(tx, self._session, revision, self._options)
@@ -215,7 +207,9 @@ class _Intake:
 
         writes = bool(revision and revision.writes)
         kind, revision_id = ("run", revision.id) if revision else ("op", None)
-        template = JobTemplate(kind, self._options, revision_id, writes, group=group)
+        template = JobTemplate(
+            kind, self._options, revision_id, writes, group=group, reserved=self._reserved
+        )
         if last:
             transitions.check_room(tx, self._session.tenant, len(jobs))
             tx.past_refusing()
@@ -223,12 +217,23 @@ class _Intake:
         self._end_or_link(jobs)
         return numbers
 
+    def check_stream(self) -> None:
+        stream = self._options.stream
+        if stream and not sessions.has_stream(self._tx, self._session.id, stream):
+            raise NotFound(f"the session has no open stream {stream!r}; use session.stream()")
+
     def _recall(self, item: Item, number: int) -> int | None:
         target = self._graph.name if self._graph else self._call
         model = keys.model_of(self._tx, self._graph) if self._graph else ""
         key = keys.Key(self._session, "job", item.key or "", (target, self._asked, item), model)
-        if known := key.recall(self._tx):
-            return known[0]
+        try:
+            if known := key.recall(self._tx):
+                return known[0]
+        except Conflict as error:
+            if not self._reserved:
+                raise
+            self._refused[number] = str(error)
+            return None
         key.remember(self._tx, [number])
         return None
 
@@ -236,6 +241,7 @@ class _Intake:
         step, note = self._next_step(), item.note or None
         if item.error is not None:
             self._refused[number] = item.error
+        if number in self._refused:
             return NewJob(number, None, note=note)
         try:
             inputs, size = self._inputs(item, number)

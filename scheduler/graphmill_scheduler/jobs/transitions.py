@@ -75,6 +75,8 @@ class JobTemplate(Struct, frozen=True):
     internal: bool = False
     """The scheduler's own job, which no client sees or cancels."""
     group: int | None = None
+    reserved: bool = False
+    """Room was kept for them, so they cannot be refused."""
 
 
 class NewJob(Struct, gc=False):
@@ -99,10 +101,16 @@ def check_room(tx: Transaction, tenant_name: str, count: int) -> None:
         )
 
 
+def reserve(tx: Transaction, session: Session, count: int) -> None:
+    """Keeps room for jobs to come, or with a negative count gives it back."""
+    session.reserved += count
+    tx.need(Tenant, session.tenant).waiting += count
+
+
 def admit(tx: Transaction, session: Session, template: JobTemplate, jobs: list[NewJob]) -> None:
     """New jobs join their session's queue."""
     options = template.options
-    if not template.internal:
+    if not (template.internal or template.reserved):
         check_room(tx, session.tenant, len(jobs))
     _move(tx, len(jobs), "new", "queued", session.id, template.revision)
     shared = {
@@ -177,6 +185,7 @@ def abandon(tx: Transaction, session: Session) -> None:
     """A deleted session's jobs stop counting at once. They never end: a sweep removes them."""
     tx.need(Tenant, session.tenant).waiting -= session.queued
     session.queued = session.running = 0
+    reserve(tx, session, -session.reserved)
 
 
 def _move(

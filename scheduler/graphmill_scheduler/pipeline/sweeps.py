@@ -41,7 +41,7 @@ _UNSETTLED = Statement(
     select(SESSIONS.c.id).where(SESSIONS.c.unsettled).order_by(func.random()).limit(param("limit"))
 )
 
-AnyChore = chains.Feed | priorities.Hasten | writers.Mark | events.DropSummaries
+AnyChore = chains.Feed | priorities.Hasten | writers.Mark | events.DropSummaries | drafts.Admit
 _ANY_CHORE: Any = AnyChore
 
 
@@ -51,10 +51,10 @@ def sweep(tx: Transaction, checkpoint_seconds: float) -> bool:
     unsettled = tx.column(_UNSETTLED, limit=_UNSETTLED_PER_SWEEP)
     tx.changed_sessions.update(unsettled)
     builds.expire(tx)
-    drafts.expire(tx)
+    abandoned = drafts.expire(tx)
     paged = (definitions.drop_retired, retention.expire, deletion.purge, blobs.collect)
     counts = [step(tx, LIMIT) for step in paged]
-    return parking.release(tx) or bool(unsettled) or LIMIT in counts
+    return parking.release(tx) or bool(unsettled) or abandoned or LIMIT in counts
 
 
 def carry_on(tx: Transaction, tenant: str) -> None:
@@ -69,6 +69,8 @@ def carry_on(tx: Transaction, tenant: str) -> None:
                 writers.mark(tx, chore)
             case events.DropSummaries():
                 events.drop_summaries(tx, tenant, chore)
+            case drafts.Admit():
+                drafts.admit(tx, chore)
     # The allowance may have run out between two chores.
     tx.effects.unfinished |= not chores.allowance(tx, tenant)
 

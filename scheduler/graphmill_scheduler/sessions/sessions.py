@@ -6,7 +6,7 @@ from sqlalchemy import delete, func, select
 
 from graphmill_models import options
 from graphmill_models.api.sessions import ListSessions, OpenSession, SessionInfo, Sessions
-from graphmill_models.errors import Conflict, NotFound
+from graphmill_models.errors import Conflict, NotFound, Unavailable
 from graphmill_models.ids import check_name
 from graphmill_models.jobs import Dump, parse_steps
 from graphmill_models.options import SessionOptions
@@ -68,6 +68,14 @@ def find_open(tx: Transaction, tenant: str, name: str) -> Session:
     if session.state != "open":
         raise Conflict(f"the session {name!r} is closed; reopen it with client.session({name!r})")
     return session
+
+
+def check_no_draft_is_arriving(session: Session) -> None:
+    """The rest of an accepted draft needs the graph, the stream and the session as they are."""
+    if session.reserved:
+        raise Unavailable(
+            f"the session {session.name!r} is taking in a long list of jobs; try again in a moment"
+        )
 
 
 def find_graph(tx: Transaction, session: Session, name: str) -> Graph:
@@ -152,6 +160,7 @@ def open_stream(tx: Transaction, tenant: str, name: str, stream: str) -> None:
 
 def close_stream(tx: Transaction, tenant: str, name: str, stream: str) -> None:
     session = find(tx, tenant, name)
+    check_no_draft_is_arriving(session)
     tx.run(_CLOSE_STREAM, session=session.id, name=stream)
     nudge_residents(tx, session)
 

@@ -21,7 +21,7 @@ from graphmill_models.tensors import Tensor, digest
 from graphmill_scheduler.commands import commands, graphs
 from graphmill_scheduler.db.statements import Statement
 from graphmill_scheduler.fleet import reports, tasks, workers
-from graphmill_scheduler.jobs import results, submissions
+from graphmill_scheduler.jobs import drafts, results, submissions
 from graphmill_scheduler.pipeline import sweeps
 from graphmill_scheduler.pipeline.commits import Pipeline
 from graphmill_scheduler.queries import jobs
@@ -158,6 +158,16 @@ class Stage:
     def submit(self, graph, x=None, key=None, **options):
         request = Submit([Item({"x": x or floats(1.0)})], JobOptions(**options), key)
         return self.change(submissions.submit, graph, request)[0]
+
+    def accept_draft(self, graph, request):
+        done = drafts.Rehearsal()
+        while done is not None:
+            done = self.change(drafts.submit, graph, request, done)
+
+    def submit_draft(self, graph, request):
+        self.accept_draft(graph, request)
+        self.finish_chores()
+        return self.look(drafts.jobs, request.draft)
 
     def build(self, graph):
         return self.change(submissions.build, graph, SubmitBuild())[0]

@@ -4,19 +4,20 @@ from contextlib import closing
 
 import pytest
 
-from graphmill_models.api.jobs import Item, Submit
+from graphmill_models.api.fleet import SetTenant
+from graphmill_models.api.jobs import ExtendDraft, Item, Submit
 from graphmill_models.api.protocol import Outcome, Report
-from graphmill_models.api.variables import ReadSummaries
-from graphmill_models.errors import NotFound
+from graphmill_models.api.variables import Close, ReadSummaries
+from graphmill_models.errors import NotFound, Overloaded, Unavailable
 from graphmill_models.options import JobOptions
 from graphmill_models.tensors import Output
 from graphmill_scheduler.commands import deletion, graphs
 from graphmill_scheduler.db.database import Database
-from graphmill_scheduler.jobs import cancellations, priorities, submissions
+from graphmill_scheduler.jobs import cancellations, drafts, priorities, submissions
 from graphmill_scheduler.pipeline import sweeps
 from graphmill_scheduler.queries import curves
 from graphmill_scheduler.sessions import events, sessions
-from graphmill_scheduler.tenants import blobs, chores
+from graphmill_scheduler.tenants import blobs, chores, tenants
 from tests.scheduler.store.stage import Stage, floats, ids_of
 
 MANY = 24
@@ -155,3 +156,64 @@ def test_a_removed_graphs_summaries_vanish_at_once_and_go_by_pages(stage):
     assert [curve.steps for curve in stage.look(curves.read, "loud").curves] == [[0]]
     falls_by_pages(stage, f"events WHERE id <= {last}")
     assert stage.look(events.since, 0).events == [new]
+
+
+def accept_draft(stage, **options):
+    """Its parts are a page each, and its items have their places as keys."""
+    items = [Item({"x": floats(at)}, key=str(at)) for at in range(MANY)]
+    for start in range(0, MANY - PAGE, PAGE):
+        stage.change(drafts.extend, "g", "d", ExtendDraft(items[start : start + PAGE], start))
+    last = Submit(items[-PAGE:], JobOptions(**options), draft="d", start=MANY - PAGE)
+    stage.accept_draft("g", last)
+
+
+def test_an_accepted_draft_becomes_jobs_by_pages_whatever_happens_meanwhile(stage):
+    stage.change(sessions.open_stream, "line")
+    stage.write(tenants.configure, "default", SetTenant(max_waiting=MANY + 2))
+    accept_draft(stage, stream="line")
+    assert count(stage, "jobs") == 0
+
+    stage.submit("g", floats(-1.0), key="unrelated")
+    with pytest.raises(Overloaded):
+        stage.submit("g")
+    for change in (
+        lambda: stage.change(graphs.remove, "g"),
+        lambda: stage.add("g", {"w": 1.0}, replace=True),
+        lambda: stage.change(sessions.close_stream, "line"),
+        lambda: stage.command(Close()),
+    ):
+        with pytest.raises(Unavailable, match="taking in a long list"):
+            change()
+    stage.write(tenants.configure, "default", SetTenant(max_waiting=1))
+    assert not stage.change(drafts.discard, "d")
+    stage.now += 2 * drafts.KEEP_SECONDS
+    stage.write(sweeps.sweep, 300.0)
+
+    for reserved in range(MANY, 0, -PAGE):
+        assert stage.sql("SELECT reserved FROM sessions") == [(reserved,)]
+        assert stage.look(drafts.jobs, "d") is None
+        stage.write(sweeps.carry_on, "default")
+    stage.join()
+    stage.play()
+    outputs = [stage.result(job).outputs["output"] for job in stage.look(drafts.jobs, "d")]
+    assert outputs == list(map(floats, range(MANY)))
+    assert stage.graph("g").steps == MANY + 1
+    assert stage.sql("SELECT waiting FROM tenants") == [(0,)]
+
+
+def test_a_key_that_is_taken_after_its_draft_was_accepted_fails_one_job(stage):
+    accept_draft(stage)
+    stage.change(submissions.submit, "g", Submit([Item({"x": floats(-1.0)}, key="9")]))
+    stage.finish_chores()
+    jobs = stage.look(drafts.jobs, "d")
+    assert "already used" in stage.result(jobs.pop(9)).error.error
+    assert set(stage.statuses(*jobs)) == {"queued"}
+
+
+def test_a_deleted_session_gives_back_the_room_of_its_draft(stage):
+    accept_draft(stage)
+    stage.write(sweeps.carry_on, "default")
+    stage.change(deletion.delete_session)
+    stage.sweep(after=2 * drafts.KEEP_SECONDS)
+    assert stage.sql("SELECT waiting FROM tenants") == [(0,)]
+    assert [count(stage, table) for table in ("jobs", "drafts", "chores")] == [0, 0, 0]

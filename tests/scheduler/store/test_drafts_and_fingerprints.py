@@ -28,6 +28,8 @@ def extend(stage, start, some):
 
 
 def submit(stage, some, **more):
+    if "draft" in more:
+        return stage.submit_draft("g", Submit(some, **more))
     return stage.change(submissions.submit, "g", Submit(some, **more))
 
 
@@ -48,7 +50,18 @@ def test_a_draft_becomes_jobs_in_order_and_only_when_it_is_whole(stage):
     stage.join()
     stage.play()
     assert [stage.result(job).outputs["output"] for job in ids] == list(map(floats, (1, 2, 3, 4)))
+    assert submit(stage, items(4), draft="d", start=3) == ids
+    with pytest.raises(Conflict, match="has been submitted"):
+        submit(stage, items(5), draft="d", start=3)
+    stage.sweep(after=drafts.KEEP_SECONDS + 1)
     assert stage.sql("SELECT id FROM drafts") == []
+
+
+def test_two_parts_of_a_draft_cannot_give_one_key_to_different_items(stage):
+    extend(stage, 0, [Item({"x": floats(1.0)}, key="k")])
+    with pytest.raises(Conflict, match="already used"):
+        submit(stage, [Item({"x": floats(2.0)}, key="k")], draft="d", start=1)
+    assert stage.sql("SELECT id FROM jobs") == []
 
 
 def test_a_draft_keeps_its_blobs_while_it_grows_and_then_expires(stage):

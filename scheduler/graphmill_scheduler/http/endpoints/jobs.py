@@ -10,6 +10,7 @@ from graphmill_models.ids import job_number
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.jobs import cancellations, drafts, results, submissions
+from graphmill_scheduler.pipeline import sweeps
 from graphmill_scheduler.queries import jobs
 
 endpoints = Endpoints("jobs")
@@ -40,12 +41,25 @@ async def cancel_all(step: Callable[[int | None], Awaitable[tuple[int, int | Non
 @endpoints.serve(api.SUBMIT)
 async def submit(call: Exchange, request: api.Submit) -> api.Accepted:
     try:
-        ids = await call.write(submissions.submit, call.tenant, call.session, call.graph, request)
+        ids = await _submit(call, request)
     except Error as error:
         await _discard_refused(call, request.draft, error)
         raise
     request.items.clear()  # The wait may be long.
     return await accepted(call, ids, request.wait)
+
+
+async def _submit(call: Exchange, request: api.Submit) -> list[str]:
+    tenant, session, graph = call.tenant, call.session, call.graph
+    if not request.draft:
+        return await call.write(submissions.submit, tenant, session, graph, request)
+    done: drafts.Rehearsal | None = drafts.Rehearsal()
+    while done is not None:
+        done = await call.write(drafts.submit, tenant, session, graph, request, done)
+    # The sweeper would get there too, but it pauses between commits.
+    while (ids := await call.read(drafts.jobs, tenant, session, request.draft)) is None:
+        await call.write(sweeps.carry_on, tenant)
+    return ids
 
 
 @endpoints.serve(api.EXTEND_DRAFT)
@@ -63,7 +77,8 @@ async def _discard_refused(call: Exchange, draft: str | None, error: Error) -> N
     """A client starts a new draft after a refusal, but repeats its request after an outage."""
     if draft and not isinstance(error, Unavailable):
         with suppress(NotFound, Unavailable):
-            await call.write(drafts.discard, call.tenant, call.session, draft)
+            while await call.write(drafts.discard, call.tenant, call.session, draft):
+                pass
 
 
 @endpoints.serve(api.BUILD)
