@@ -55,6 +55,26 @@ def test_demo_equals_the_pipeline_and_runs_in_batches(client):
     assert command("cancel", "demo", "--delete").status == 0
 
 
+def test_a_lone_column_of_an_unusual_name_is_read_with_a_notice(classifier, tmp_path):
+    (tmp_path / "in.csv").write_text("id\n1\n")
+    assert "Reading 'id'" in command("run", f"hf:{classifier}", "in.csv").err
+
+
+def test_the_users_functions_stand_around_the_models_own_codec(classifier, tmp_path):
+    (tmp_path / "in.csv").write_text("a,b\ngood,film\nbad,plot\n")
+    (tmp_path / "mine.py").write_text(
+        "join = lambda row: f\"{row['a']} {row['b']}\"\n"
+        "rename = lambda answer: answer | {'label': answer['label'].lower()}"
+    )
+    functions = ("--encode", "mine.py:join", "--decode", "mine.py:rename")
+    outcome = command("run", f"hf:{classifier}", "in.csv", *functions, "-o", "out.csv")
+    assert outcome.status == 0, outcome.err
+    rows, texts = read_csv("out.csv"), ["good film", "bad plot"]
+    expected = transformers.pipeline("text-classification", classifier)(texts)
+    assert [row["encoded"] for row in rows] == texts
+    assert_scored(rows, [answer | {"label": answer["label"].lower()} for answer in expected])
+
+
 def test_detached_run_collects_the_same_output_without_its_input(classifier, tmp_path):
     lines = ["Spring reviews", "Id;Review", *(f"{n};{t}" for n, t in enumerate(TEXTS)), ";", "9;"]
     (tmp_path / "in.csv").write_text("\ufeff" + "\r\n".join(lines), "utf-8")

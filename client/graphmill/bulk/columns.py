@@ -46,7 +46,7 @@ def _could_be(port: Port, shape: tuple[int, ...]) -> bool:
 
 def match_columns(table: Table, ports: list[Port], chosen: Sequence[str]) -> dict[str, list[str]]:
     """The column for each input. A model's only input may instead have a column for each number."""
-    picked = [column for pattern in chosen for column in _matching(table, pattern)]
+    picked = chosen_columns(table, chosen)
     named = [table.find(port.name) for port in ports]
     if not picked and all(named):
         picked = [column for column in named if column]
@@ -63,6 +63,10 @@ def match_columns(table: Table, ports: list[Port], chosen: Sequence[str]) -> dic
         f"the model takes {_listing(ports)}, but {got}. Name a column for each input with "
         "--column, or for a single input one for each of its numbers, as in --column 'f*'"
     )
+
+
+def chosen_columns(table: Table, patterns: Sequence[str]) -> list[str]:
+    return [column for pattern in patterns for column in _matching(table, pattern)]
 
 
 def _matching(table: Table, pattern: str) -> list[str]:

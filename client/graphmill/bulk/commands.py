@@ -3,38 +3,31 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 
 import graphmill
+from graphmill.bulk.decoding import load_decoder
+from graphmill.bulk.functions import UserFunction
 from graphmill.bulk.homes import claim_home, keep_log
 from graphmill.bulk.jobs import submit_arrays, write_job
 from graphmill.bulk.models import Model, load_model
 from graphmill.bulk.outputs import OutputWriter, Summary
-from graphmill.bulk.plans import RunPlan, make_plan
+from graphmill.bulk.plans import RunArguments, RunPlan, make_plan
 from graphmill.bulk.progress import Reporter
 from graphmill.bulk.runs import Run, is_complete, start
 from graphmill.files.arrays import Arrays
-from graphmill.files.readers import ARRAY_FORMATS, Dialect, Source, open_source
+from graphmill.files.inputs import Input, check_paths, open_input
+from graphmill.files.readers import ARRAY_FORMATS
 from graphmill.files.writers import Destination
 from graphmill_models.errors import Conflict, InvalidInput, NotFound
 
 
-@dataclass(frozen=True)
-class RunArguments:
-    model: str
-    input: str
-    columns: list[str]
-    format: str | None = None
-    dialect: Dialect = field(default_factory=Dialect)
-    batch_size: int | None = None
-    name: str | None = None
-
-
 @contextmanager
-def _opened(request: RunArguments, reporter: Reporter) -> Iterator[tuple[Model, Source]]:
-    if request.input != "-" and not Path(request.input).exists():
-        raise NotFound(f"the input {request.input} does not exist")
+def _opened(
+    request: RunArguments, reporter: Reporter, output: Path | None = None
+) -> Iterator[tuple[Model, Input]]:
+    check_paths(request.inputs, request.format, output)
     # The hub draws a bar for every file, which would tear ours apart.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     first_use = " (its first use downloads and exports it)" * request.model.startswith("hf:")
@@ -42,28 +35,31 @@ def _opened(request: RunArguments, reporter: Reporter) -> Iterator[tuple[Model, 
     model = load_model(request.model)
     reporter.show("Reading the input")
     wanted = request.columns or model.usual_columns
-    with open_source(request.input, request.format, wanted, **asdict(request.dialect)) as source:
+    with open_input(request.inputs, request.format, wanted, **asdict(request.dialect)) as source:
         yield model, source
         if source.is_outdated():
             reporter.notify(f"{source.name} has changed since. The run has its rows as they were")
 
 
 def run(
-    request: RunArguments, client: graphmill.Client | None, output: Path | None, reporter: Reporter
+    request: RunArguments,
+    client: graphmill.Client | None,
+    output: Path | None,
+    decode: str | None,
+    reporter: Reporter,
 ) -> Summary:
     """Without a client, on a temporary server whose home outlives an interruption."""
     destination = Destination.file(output) if output else None
-    if output and output.exists() and output.resolve() == Path(request.input).resolve():
-        raise InvalidInput(f"the output {output} is the input; choose another name")
-    with _opened(request, reporter) as (model, source):
-        plan = make_plan(model, source, request.columns, request.batch_size)
+    decoder = load_decoder(decode)
+    with _opened(request, reporter, output) as (model, source):
+        plan = make_plan(model, source, request)
         with claim_home(plan.command, plan.version, reporter.notify) as home:
             try:
                 if client:
-                    return _complete(client, plan, request.name, destination, reporter)
+                    return _complete(client, plan, request.name, destination, decoder, reporter)
                 reporter.show("Starting a temporary server")
                 with graphmill.local(home) as temporary:
-                    summary = _complete(temporary, plan, None, destination, reporter)
+                    summary = _complete(temporary, plan, None, destination, decoder, reporter)
                 if summary.failed:
                     reporter.notify(f"The server's log is in {keep_log(home)}")
                 return summary
@@ -80,11 +76,12 @@ def _complete(
     plan: RunPlan,
     name: str | None,
     destination: Destination | None,
+    decoder: UserFunction | None,
     reporter: Reporter,
 ) -> Summary:
     started = start(client, plan, name or plan.name, bool(name), reporter)
     started.wait(reporter)
-    summary = OutputWriter(started, destination, reporter).write()
+    summary = OutputWriter(started, destination, decoder, reporter).write()
     if not started.record.lasting:
         started.session.delete()
     return summary
@@ -99,10 +96,12 @@ def detach(request: RunArguments, client: graphmill.Client, reporter: Reporter) 
 def submit(request: RunArguments, client: graphmill.Client, reporter: Reporter) -> str:
     """A file of arrays is one job if the model takes it whole. Other files are a detached run."""
     with _opened(request, reporter) as (model, source):
-        if not model.codec and source.format in ARRAY_FORMATS:
+        if not (model.codec or request.encode) and source.format in ARRAY_FORMATS:
             file = source.read()
             assert isinstance(file, Arrays)
-            if job := submit_arrays(client, model, file, request.columns):
+            if job := submit_arrays(client, model, file, request):
+                for notice in file.notices:
+                    reporter.notify(notice)
                 return job.id
         return _upload(request, client, model, source, reporter)
 
@@ -111,10 +110,10 @@ def _upload(
     request: RunArguments,
     client: graphmill.Client,
     model: Model,
-    source: Source,
+    source: Input,
     reporter: Reporter,
 ) -> str:
-    plan = make_plan(model, source, request.columns, request.batch_size)
+    plan = make_plan(model, source, request)
     return start(client, plan, request.name or plan.name, True, reporter).name
 
 
@@ -124,12 +123,13 @@ def collect(
     output: Path | None,
     wait: bool,
     delete: bool,
+    decode: str | None,
     reporter: Reporter,
 ) -> Summary:
     destination = Destination.file(output) if output else None
-    found = _find(client, name)
+    decoder, found = load_decoder(decode), _find(client, name)
     if not isinstance(found, Run):
-        write_job(found, destination, wait, reporter)
+        write_job(found, destination, wait, decoder, reporter)
         return Summary()
     if not wait and not is_complete(progress := found.group.progress()):
         raise Conflict(
@@ -137,7 +137,7 @@ def collect(
             f"{found.record.rows:,} rows. Add --wait to wait for the rest"
         )
     found.wait(reporter)
-    summary = OutputWriter(found, destination, reporter).write()
+    summary = OutputWriter(found, destination, decoder, reporter).write()
     if delete:
         found.session.delete()
     return summary

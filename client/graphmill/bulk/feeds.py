@@ -86,6 +86,10 @@ class Feed:
         return [part.inputs for part in good if part.shapes == good[0].shapes]
 
     def _part(self, row: Row) -> EncodedRow:
+        part = self._encoded(row)
+        return part._replace(error=f"{row.file}: {part.error}") if part.error and row.file else part
+
+    def _encoded(self, row: Row) -> EncodedRow:
         kept = {column: row.values[column] for column in self.kept if column in row.values}
         if row.error:
             return EncodedRow(kept, {}, error=row.error)

@@ -27,7 +27,8 @@ def claim_home(command: str, version: str, notify: Callable[[str], None]) -> Ite
         for stale in folder.iterdir():
             if stale.name != version:
                 notify(
-                    "The model or the input has changed since the interrupted run. Starting anew"
+                    "The model, the input or the function has changed since the interrupted run. "
+                    "Starting anew"
                 )
                 shutil.rmtree(stale)
         os.utime(folder)

@@ -20,7 +20,7 @@ _LEAST_TOLERANCE = 2e-3
 _MIXES = "The model's answer for a row depends on the other rows, or is random (no .eval()?)"
 
 
-def checked(client: Client, model: Model, feed: Feed) -> Feed:
+def checked(client: Client, model: Model, feed: Feed, priority: int | None) -> Feed:
     """The same feed, or one that keeps the rows together, as PyTorch would."""
     size, count = row_size(model.signature), feed.table.count
     fills_jobs = isinstance(size, int) and count % size == 0
@@ -29,7 +29,7 @@ def checked(client: Client, model: Model, feed: Feed) -> Feed:
     most = size if isinstance(size, int) else model.signature.largest_batch or count
     try:
         for attempt in _fillings(feed, model.signature, size):
-            if _independent(client, model, attempt, min(TRIAL_ROWS, most)):
+            if _independent(client, model, attempt, min(TRIAL_ROWS, most), max(1, priority or 0)):
                 return attempt
     except TimeoutError:
         notice = "No worker was free to check that the model treats each row alone"
@@ -53,7 +53,7 @@ def _fillings(feed: Feed, signature: Signature, size: int | str | None) -> list[
     return [feed, replace(feed, least_rows=least)]
 
 
-def _independent(client: Client, model: Model, feed: Feed, rows: int) -> bool:
+def _independent(client: Client, model: Model, feed: Feed, rows: int, priority: int) -> bool:
     if not any(worker.state == "active" for worker in client.workers()):
         raise TimeoutError
     parts = feed.sample(rows)
@@ -62,7 +62,8 @@ def _independent(client: Client, model: Model, feed: Feed, rows: int) -> bool:
     # In a session of its own, because a trial may change the model's buffers.
     session = client.session(f"trial-{secrets.token_hex(6)}")
     try:
-        graph = session.add_graph("model", model.source, priority=1)
+        # Exact whatever the run's precision, since rounding would hide a small dependence.
+        graph = session.add_graph("model", model.source, priority=priority)
         dtypes = [variable.dtype for variable in session.variables().values()]
         alone = [_run(graph, feed.filled([part])) for part in parts]
         together = _run(graph, feed.filled(parts))

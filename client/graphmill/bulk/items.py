@@ -29,12 +29,16 @@ def item_feed(
     task = codec.recipe.task
     images = task == "image-classification"
     if table.of_images and not images:
-        raise InvalidInput(f"a {task} model reads text, but {table.name} holds images")
+        raise InvalidInput(
+            f"a {task} model reads text, but {table.name} holds images. "
+            "To read a folder's other files, give their --format"
+        )
     most = 2 if task in ("text-classification", "reranking") else 1
     if len(columns) > most:
         raise InvalidInput(f"a {task} model reads at most {most} --column; got {len(columns)}")
     used = [table.column(name) for name in columns] or _usual_columns(table, task)
-    guessed = not columns and len(table.columns) > 1 and used != [table.find("text")]
+    evident = table.find("text") if len(table.columns) > 1 else _first_of(table, USUAL_COLUMNS)
+    guessed = not columns and used != [evident]
     notices = [f"Reading {' and '.join(map(repr, used))}; --column picks another"] * guessed
     cells = (_image(row.values.get(used[0])) for row in (table.rows() if images else ()))
     files = ImageFiles(table.folder, (cell for cell in cells if isinstance(cell, str)))

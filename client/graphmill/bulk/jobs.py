@@ -1,10 +1,11 @@
 """A file of arrays as one job, and that job's result as a file."""
 
-from collections.abc import Sequence
-
 from graphmill import Client, Job
 from graphmill.bulk.columns import match_arrays
+from graphmill.bulk.decoding import decoded
+from graphmill.bulk.functions import UserFunction
 from graphmill.bulk.models import Model
+from graphmill.bulk.plans import RunArguments
 from graphmill.bulk.progress import Reporter
 from graphmill.bulk.tensors import fits_whole, whole_inputs
 from graphmill.files.arrays import Arrays
@@ -12,19 +13,28 @@ from graphmill.files.writers import Destination
 from graphmill_models.errors import Conflict
 
 
-def submit_arrays(client: Client, model: Model, file: Arrays, columns: Sequence[str]) -> Job | None:
+def submit_arrays(client: Client, model: Model, file: Arrays, request: RunArguments) -> Job | None:
     """None if the model does not take the file in one piece.
 
-    Jobs for the same model share a session, and so its build on the workers.
+    Jobs for the same model and precision share a session, and so its build on the workers.
     """
-    names = match_arrays(file, model.signature.inputs, columns)
+    names = match_arrays(file, model.signature.inputs, request.columns)
     if not fits_whole(file, model.signature, names):
         return None
-    session = client.session(f"model-{model.fingerprint}")
-    return session.add_graph("model", model.source).submit(whole_inputs(file, names))
+    session = client.session(
+        "-".join(filter(None, ("model", model.fingerprint, request.precision)))
+    )
+    graph = session.add_graph("model", model.source, precision=request.precision)
+    return graph.submit(whole_inputs(file, names), priority=request.priority)
 
 
-def write_job(job: Job, destination: Destination | None, wait: bool, reporter: Reporter) -> None:
+def write_job(
+    job: Job,
+    destination: Destination | None,
+    wait: bool,
+    decoder: UserFunction | None,
+    reporter: Reporter,
+) -> None:
     """Without a destination, the outputs go to standard output as one JSON object."""
     info = job.info()
     if info.status in ("queued", "running"):
@@ -34,7 +44,10 @@ def write_job(job: Job, destination: Destination | None, wait: bool, reporter: R
         reporter.show(f"Waiting for job {job.id}")
     result = job.result()
     reporter.stop()
-    if destination:
+    if decoder:
+        cells = decoded(decoder, result, {}, f"job {job.id}")
+        (destination or Destination(None, "jsonl")).write_rows(list(cells), [cells])
+    elif destination:
         destination.write_arrays(result)
     else:
         Destination(None, "jsonl").write_rows(list(result), [result])

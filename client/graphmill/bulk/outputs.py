@@ -1,15 +1,19 @@
 """Writes a complete run's results in row order, beside the user's own columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
 
 from graphmill.api.groups import GroupEntry
+from graphmill.bulk.decoding import decoded
 from graphmill.bulk.feeds import Note
+from graphmill.bulk.functions import UserFunction
 from graphmill.bulk.progress import Reporter
 from graphmill.bulk.runs import GRAPH, Run
 from graphmill.bulk.salvage import Answer, row_of, salvage
 from graphmill.bulk.tensors import with_row_axis
-from graphmill.files.tables import Values, unpack
+from graphmill.files.tables import Values, pack, unpack, unused_name
 from graphmill.files.writers import Destination
 from graphmill.hf import open_codec
 from graphmill_models.arrays import Array
@@ -35,33 +39,41 @@ class Summary:
 
 
 class OutputWriter:
-    def __init__(self, run: Run, destination: Destination | None, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        run: Run,
+        destination: Destination | None,
+        decoder: UserFunction | None,
+        reporter: Reporter,
+    ) -> None:
         if destination is None:
             destination = Destination(None, run.record.text_format)
             reporter.stop()
         self.run, self.destination, self.reporter = run, destination, reporter
-        self.summary, self.salvaging = Summary(), False
+        self.decoder, self.summary, self.salvaging = decoder, Summary(), False
         graph, progress = run.session.graph(GRAPH), run.group.progress()
         self.signature = graph.signature
         self.codec = open_codec(graph.codec) if graph.codec else None
         # As an array, a column of text is as wide as its longest cell in every row.
         dropped = run.record.used if destination.holds_arrays else []
         self.kept = [column for column in run.record.kept if column not in dropped]
-        added = [*(self.codec.columns if self.codec else graph.outputs)]
-        added += [ERROR] * bool(progress.failed or progress.cancelled)
-        self.names = {column: _unused(column, self.kept) for column in added}
+        self.outputs = [*(self.codec.columns if self.codec else graph.outputs)]
+        self.has_errors = bool(progress.failed or progress.cancelled)
 
     def write(self) -> Summary:
         record = self.run.record
         if record.cut == "whole":
             (result,) = self.run.group.results()
-            self.destination.write_arrays(result)
+            if self.decoder:
+                cells = decoded(self.decoder, result, {}, "the result")
+                self.destination.write_rows(list(cells), [cells])
+            else:
+                self.destination.write_arrays(result)
             return self.summary
-        for column, name in self.names.items():
-            if name != column:
-                self.reporter.notify(f"The input has a column {column!r}, so ours is {name!r}")
-        columns = [*self.kept, *self.names.values()]
-        self.destination.write_rows(columns, self._rows(), record.schema)
+        if self.decoder:
+            self._write_decoded()
+        else:
+            self._write(self.outputs, self._rows())
         self.summary.missing = record.rows - self.summary.rows
         if self.codec and (count := self.summary.truncated):
             self.reporter.notify(
@@ -70,24 +82,49 @@ class OutputWriter:
             )
         return self.summary
 
-    def _rows(self) -> Iterator[Values]:
+    def _write_decoded(self) -> None:
+        """The columns are known only once every row is decoded, so the rows wait on disk."""
+        added: dict[str, None] = {}
+        with self.destination.scratch() as scratch:
+            for values, answer in self._rows():
+                added |= dict.fromkeys(() if isinstance(answer, str) else answer)
+                data = pack((values, answer))
+                scratch.write(len(data).to_bytes(8) + data)
+            scratch.seek(0)
+            sizes = map(int.from_bytes, iter(partial(scratch.read, 8), b""))
+            self._write(list(added), (unpack(scratch.read(size)) for size in sizes))
+
+    def _write(self, added: list[str], rows: Iterable[tuple[Values, Values | str]]) -> None:
+        columns = list(self.kept)
+        for column in [*added, *[ERROR] * self.has_errors]:
+            columns.append(name := unused_name(column, columns))
+            if name != column:
+                self.reporter.notify(f"The input has a column {column!r}, so ours is {name!r}")
+        names = dict(zip(added, columns[len(self.kept) :], strict=False))
+
+        def joined(values: Values, answer: Values | str) -> Values:
+            if isinstance(answer, str):
+                return values | {columns[-1]: answer}
+            return values | {names[column]: cell for column, cell in answer.items()}
+
+        self.destination.write_rows(columns, starmap(joined, rows), self.run.record.schema)
+
+    def _rows(self) -> Iterator[tuple[Values, Values | str]]:
+        """Each row's own cells, with the model's or else with why it has none."""
         summary = self.summary
         for entry in self.run.group.entries():
-            if entry.error and not (entry.note and ERROR in self.names):
+            if entry.error and not (entry.note and self.has_errors):
                 raise entry.error  # The results have expired.
             note: Note = unpack(entry.note, Note)
             summary.truncated += note.truncated
             for values, answer in zip(note.rows, self._answers(entry, len(note.rows)), strict=True):
                 summary.rows += 1
                 if isinstance(answer, str):
-                    cells: Values = {ERROR: answer}
                     summary.failed += 1
                     summary.first_failure = (
                         summary.first_failure or f"row {summary.rows:,}: {answer}"
                     )
-                else:
-                    cells = self._cells(answer, values)
-                yield values | {self.names[column]: cell for column, cell in cells.items()}
+                yield values, answer if isinstance(answer, str) else self._cells(answer, values)
             self.reporter.show("Writing", summary.rows, self.run.record.rows)
 
     def _answers(self, entry: GroupEntry, rows: int) -> Sequence[Answer]:
@@ -106,12 +143,9 @@ class OutputWriter:
         return salvage(self.run, entry.id, rows)
 
     def _cells(self, outputs: dict[str, Array], values: Values) -> Values:
+        cells: Values = outputs
         if self.codec:
-            return self.codec.cells(outputs, values.get(self.run.record.used[0]))
-        return outputs
-
-
-def _unused(name: str, taken: list[str]) -> str:
-    while name in taken:
-        name = f"model_{name}"
-    return name
+            cells = self.codec.cells(outputs, values.get(self.run.record.used[0]))
+        if self.decoder:
+            return decoded(self.decoder, cells, values, f"row {self.summary.rows:,}")
+        return cells

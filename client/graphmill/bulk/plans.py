@@ -1,47 +1,74 @@
 """Everything about a run that can be settled, or refused, before a server is involved."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from graphmill.bulk.encoding import encoded_feed
 from graphmill.bulk.feeds import Feed
+from graphmill.bulk.functions import load_function
 from graphmill.bulk.items import item_feed
 from graphmill.bulk.models import Model
 from graphmill.bulk.tensors import tensor_feed
 from graphmill.files.arrays import Arrays
 from graphmill.files.cache import cache_key
-from graphmill.files.readers import Source
+from graphmill.files.inputs import Input
+from graphmill.files.readers import Dialect
 from graphmill_models.errors import InvalidInput
+from graphmill_models.options import Precision
+
+
+@dataclass(frozen=True)
+class RunArguments:
+    model: str
+    inputs: list[str]
+    columns: list[str]
+    format: str | None = None
+    dialect: Dialect = field(default_factory=Dialect)
+    batch_size: int | None = None
+    name: str | None = None
+    priority: int | None = None
+    precision: Precision | None = None
+    """None for exact."""
+    encode: str | None = None
 
 
 @dataclass(frozen=True)
 class RunPlan:
+    request: RunArguments
     model: Model
     feed: Feed
-    source: Source
+    source: Input
     command: str
-    """A hash of the command's arguments, by which an interrupted run is found again."""
+    """A hash of the arguments that change the answers, by which an interrupted run is found."""
     version: str
-    """A hash of those and of the model's and the input's contents, which shows a change."""
+    """A hash of those and of what they name, which shows a change."""
 
     @property
     def name(self) -> str:
-        stem = re.sub(r"[^A-Za-z0-9_]+", "-", Path(self.source.name).stem)[:32].strip("-")
+        first = self.request.inputs[0]
+        stem = "standard input" if first == "-" else Path(first.removesuffix(".gz")).stem
+        stem = re.sub(r"[^A-Za-z0-9_]+", "-", stem)[:32].strip("-")
         return f"{stem or 'run'}-{self.version[:10]}"
 
 
-def make_plan(model: Model, source: Source, columns: list[str], batch_size: int | None) -> RunPlan:
-    data, dialect = source.read(columns or model.usual_columns), source.dialect
+def make_plan(model: Model, source: Input, request: RunArguments) -> RunPlan:
+    columns, batch_size, dialect = request.columns, request.batch_size, request.dialect
+    encoder = load_function(request.encode) if request.encode else None
+    data = source.read(columns or model.usual_columns)
     if not isinstance(data, Arrays) and not data.columns:
         raise InvalidInput(f"{source.name} is empty")
-    if model.codec:
+    if encoder:
+        feed = encoded_feed(data, model, encoder, columns, batch_size)
+    elif model.codec:
         feed = item_feed(data, model.codec, columns, batch_size)
     else:
         feed = tensor_feed(data, model.signature, columns, batch_size, dialect.decimal)
     # Left out unless given, so that a run which was started without them keeps its key.
-    stated = [option for option in (dialect.quotes, dialect.decimal) if option is not None]
+    optional = (dialect.quotes, dialect.decimal, request.precision, encoder and ascii(encoder.name))
+    stated = [option for option in optional if option is not None]
     options = (source.format, dialect.encoding, columns, batch_size, *stated)
-    content = source.fingerprint()
-    place = content if source.is_stream else ascii(source.path.resolve())
-    command = cache_key(ascii(model.name), place, options)
-    return RunPlan(model, feed, source, command, cache_key(command, model.fingerprint, content))
+    contents = [source.fingerprint(), *([encoder.fingerprint] if encoder else [])]
+    command = cache_key(ascii(model.name), source.place or contents[0], options)
+    version = cache_key(command, model.fingerprint, *contents)
+    return RunPlan(request, model, feed, source, command, version)

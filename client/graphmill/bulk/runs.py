@@ -43,6 +43,7 @@ class RunRecord(msgspec.Struct, frozen=True):
     linked: str = ""
     """A digest of the image files that the rows lead to."""
     least_rows: int = 1
+    priority: int | None = None
 
 
 @dataclass(frozen=True)
@@ -99,21 +100,41 @@ def _session_name(name: str) -> str:
 def start(client: Client, plan: RunPlan, name: str, lasting: bool, reporter: Reporter) -> Run:
     """Uploads the rows that the server does not have yet."""
     earlier = _earlier_run(client, plan, name, reporter)
-    session = client.session(_session_name(name))
+    try:
+        return _upload(client, plan, name, lasting, earlier, reporter)
+    except Conflict as error:
+        if isinstance(error, InputChanged) or not (earlier and plan.request.encode):
+            raise
+    _drop(earlier, f"What {plan.request.encode} gives", reporter)
+    return _upload(client, plan, name, lasting, None, reporter)
+
+
+def _upload(
+    client: Client, plan: RunPlan, name: str, lasting: bool, earlier: Run | None, reporter: Reporter
+) -> Run:
+    session, request = client.session(_session_name(name)), plan.request
+    # A function's answers may rest on any file, so they are compared with those uploaded before.
+    trusted = not request.encode
     if earlier:
         record, graph, progress = earlier.record, session.graph(GRAPH), earlier.group.progress()
-        reporter.notify(f"Carrying on: {earlier.rows_done(progress):,} rows are already done")
+        done = f"{earlier.rows_done(progress):,} rows are already done"
+        reporter.notify(f"Carrying on: {done}" + ", if they encode as before" * (not trusted))
+        if request.priority != record.priority:
+            reporter.notify(
+                f"The run keeps the priority that it began with, {record.priority or 0}"
+            )
         least = max(plan.feed.least_rows, record.least_rows)
         feed = replace(plan.feed, rows_per_job=record.rows_per_job, least_rows=least)
-        submitted = progress.submitted
-        if progress.sealed:
+        submitted = progress.submitted if trusted else 0
+        if progress.sealed and trusted:
             return earlier
     else:
-        feed, submitted = checked(client, plan.model, plan.feed), 0
+        feed, submitted = checked(client, plan.model, plan.feed, request.priority), 0
         for notice in (*feed.table.notices, *feed.notices):
             reporter.notify(notice)
         record = _record(plan, feed, lasting)
-        graph = session.add_graph(GRAPH, plan.model.source, replace=True, **feed.options)
+        options = feed.options | {"precision": request.precision, "priority": request.priority}
+        graph = session.add_graph(GRAPH, plan.model.source, replace=True, **options)
 
     def reported(items: Iterator[Item]) -> Iterator[Item]:
         run, due = None, 0.0
@@ -144,14 +165,18 @@ def _earlier_run(client: Client, plan: RunPlan, name: str, reporter: Reporter) -
         return None
     if run is None or _is_same_work(run.record, plan):
         return run
+    _drop(run, "The input", reporter)
+    return None
+
+
+def _drop(run: Run, changed: str, reporter: Reporter) -> None:
     if run.record.lasting:
         raise Conflict(
-            f"the run {name} was started with another model, input or options. "
-            f"Choose another --name, or remove it with `graphmill cancel {name} --delete`"
+            f"the run {run.name} was started with another model, input, function or options. "
+            f"Choose another --name, or remove it with `graphmill cancel {run.name} --delete`"
         )
-    reporter.notify("The input has changed since the interrupted run. Starting anew")
+    reporter.notify(f"{changed} has changed since the interrupted run. Starting anew")
     run.session.delete()
-    return None
 
 
 def _is_same_work(record: RunRecord, plan: RunPlan) -> bool:
@@ -176,4 +201,5 @@ def _record(plan: RunPlan, feed: Feed, lasting: bool) -> RunRecord:
         separable=feed.separable,
         linked=feed.linked,
         least_rows=feed.least_rows,
+        priority=plan.request.priority,
     )

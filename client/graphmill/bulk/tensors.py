@@ -36,7 +36,8 @@ def tensor_feed(
     if data.of_images:
         raise InvalidInput(
             "a .pt2 does not say how its images are resized and normalised. "
-            "Save them as a .npy or .npz, or use an hf: model"
+            "Save them as a .npy or .npz, use an hf: model, or prepare them with --encode. "
+            "To read a folder's other files, give their --format"
         )
     return _table_feed(data, signature, columns, batch_size, decimal)
 
@@ -85,6 +86,11 @@ def _table_feed(
     if not decimal and any(notation.mark == "," for notation in notations.values()):
         notices.append("Reading 1,5 as 1.5; --decimal names the decimal mark")
     feed = Feed(table, used, table.columns, encode, lambda parts: parts[0], notices=notices)
+    return batched(feed, signature, batch_size)
+
+
+def batched(feed: Feed, signature: Signature, batch_size: int | None) -> Feed:
+    """Settles how the rows of a table become jobs, by what the first good one gives."""
     size, first = row_size(signature), next(iter(feed.sample(1)), {})
     unbatched = any(first[p.name].ndim < len(p.shape) for p in signature.inputs if first)
     if unbatched and size is not None and all(port.shape for port in signature.inputs):
@@ -175,7 +181,7 @@ def whole_inputs(file: Arrays, names: dict[str, str]) -> Inputs:
 
 
 def _whole(file: Arrays, names: dict[str, str]) -> Feed:
-    table = Table(file.name, [], 1, lambda: iter([Row({})]))
+    table = Table(file.name, [], 1, lambda: iter([Row({})]), notices=file.notices)
     inputs = whole_inputs(file, names)
     return Feed(table, [], [], lambda _: (inputs, False), lambda parts: parts[0], cut="whole")
 

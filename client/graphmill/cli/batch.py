@@ -2,13 +2,14 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
 import graphmill
 from graphmill.cli.display import say
 from graphmill.cli.flags import Token, Url
+from graphmill_models.options import Precision
 
 if TYPE_CHECKING:
     from graphmill.bulk.outputs import Summary
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A .pt2 file, or hf:NAME (a hub name or a folder).")
 ]
-Input = Annotated[
-    str,
+Inputs = Annotated[
+    list[str],
     typer.Argument(
-        metavar="INPUT",
-        help="CSV, TSV, JSON Lines, Parquet, text lines, .npy, .npz, safetensors, "
-        "a folder of images, or - for standard input.",
+        metavar="INPUT...",
+        help="CSV, TSV, JSON, Parquet, text lines, .npy, .npz or safetensors; text and .npy may "
+        "be gzipped. Also images, a folder of images or of shards, or - for standard input.",
     ),
 ]
 Target = Annotated[str, typer.Argument(metavar="ID", help="A job's id, or a detached run's name.")]
@@ -68,12 +69,40 @@ Decimal = Annotated[
         help="The decimal mark, a point or a comma. Default: told from the file.",
     ),
 ]
+Priority = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=-(2**31), max=2**31 - 1, help="Higher runs first. Default: 0."),
+]
+
+
+def _precision(name: str) -> Precision | None:
+    known: tuple[Precision, ...] = get_args(Precision)
+    if name not in known:
+        raise typer.BadParameter(f"--precision is one of {', '.join(known)}; got {name!r}")
+    return None if name == "exact" else name
+
+
+PrecisionName = Annotated[
+    str, typer.Option(metavar="P", help="exact, or bf16 or fp16 for the matrix products.")
+]
+Encode = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE.py:F", help="Your function from a row to the model's inputs. Or MODULE:F."
+    ),
+]
+Decode = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE.py:F", help="Your function from a row's outputs to its columns. Or MODULE:F."
+    ),
+]
 Delete = Annotated[bool, typer.Option("--delete", help="Also remove the run from the server.")]
 
 
 def run(
     model: Model,
-    input: Input,
+    inputs: Inputs,
     output: Output = None,
     columns: Columns = None,
     format: Format = None,
@@ -84,6 +113,10 @@ def run(
         int | None,
         typer.Option(metavar="N", min=1, max=2**20, help="The most rows to compute together."),
     ] = None,
+    priority: Priority = None,
+    precision: PrecisionName = "exact",
+    encode: Encode = None,
+    decode: Decode = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Upload, print the run's name, and leave.")
     ] = False,
@@ -94,18 +127,31 @@ def run(
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Run a model over every row of a file.
+    """Run a model over every row of some files.
 
     Without --url, on a temporary server. After an interruption, the same command carries on.
     """
     from graphmill.bulk import commands
+    from graphmill.bulk.plans import RunArguments
     from graphmill.cli.progress import reporting
     from graphmill.files.readers import Dialect
 
-    if detach and output:
-        raise typer.BadParameter("with --detach, give -o to `graphmill result` instead")
+    if detach and (output or decode):
+        flag = "-o" if output else "--decode"
+        raise typer.BadParameter(f"with --detach, give {flag} to `graphmill result` instead")
     dialect = Dialect(encoding, quotes, decimal)
-    request = commands.RunArguments(model, input, columns or [], format, dialect, batch_size, name)
+    request = RunArguments(
+        model,
+        inputs,
+        columns or [],
+        format,
+        dialect,
+        batch_size,
+        name,
+        priority,
+        _precision(precision),
+        encode,
+    )
     if detach:
         with graphmill.connect(url, token) as client, reporting() as reporter:
             name = commands.detach(request, client, reporter)
@@ -114,28 +160,43 @@ def run(
         return
     server = graphmill.connect(url, token) if url or name else nullcontext()
     with server as remote, reporting() as reporter:
-        summary = commands.run(request, remote, _file(output), reporter)
+        summary = commands.run(request, remote, _file(output), decode, reporter)
     _conclude(summary, _file(output))
 
 
 def submit(
     model: Model,
-    input: Input,
+    inputs: Inputs,
     columns: Columns = None,
     format: Format = None,
     encoding: Encoding = "utf-8",
     quotes: Quotes = None,
     decimal: Decimal = None,
+    priority: Priority = None,
+    precision: PrecisionName = "exact",
+    encode: Encode = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Queue a file on a server, and print the id that `graphmill result` takes."""
+    """Queue some files on a server, and print the id that `graphmill result` takes."""
     from graphmill.bulk import commands
+    from graphmill.bulk.plans import RunArguments
     from graphmill.cli.progress import reporting
     from graphmill.files.readers import Dialect
 
     dialect = Dialect(encoding, quotes, decimal)
-    request = commands.RunArguments(model, input, columns or [], format, dialect)
+    request = RunArguments(
+        model,
+        inputs,
+        columns or [],
+        format,
+        dialect,
+        None,
+        None,
+        priority,
+        _precision(precision),
+        encode,
+    )
     with graphmill.connect(url, token) as client, reporting() as reporter:
         name = commands.submit(request, client, reporter)
     typer.echo(name)
@@ -145,6 +206,7 @@ def result(
     target: Target,
     output: Output = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until it has ended.")] = False,
+    decode: Decode = None,
     delete: Delete = False,
     url: Url = None,
     token: Token = None,
@@ -154,7 +216,7 @@ def result(
     from graphmill.cli.progress import reporting
 
     with graphmill.connect(url, token) as client, reporting() as reporter:
-        summary = commands.collect(client, target, _file(output), wait, delete, reporter)
+        summary = commands.collect(client, target, _file(output), wait, delete, decode, reporter)
     _conclude(summary, _file(output))
 
 

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Any, BinaryIO
 
@@ -59,6 +59,11 @@ class LazyArray:
 class Arrays:
     name: str
     arrays: dict[str, LazyArray]
+    notices: list[str] = field(default_factory=list)
+
+    def rows_table(self) -> Table:
+        """The rows of every array that is no scalar."""
+        return self.table([name for name, array in self.arrays.items() if array.shape])
 
     def table(self, names: list[str]) -> Table:
         """The rows of these arrays, which must be equally long."""
@@ -74,7 +79,7 @@ class Arrays:
             for cells in zip(*columns, strict=True):
                 yield Row(dict(zip(names, cells, strict=True)))
 
-        return Table(self.name, names, lengths.pop()[0], rows)
+        return Table(self.name, names, lengths.pop()[0], rows, notices=self.notices)
 
 
 @contextmanager
@@ -86,7 +91,9 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def read_npy(snapshot: FileSnapshot) -> Arrays:
-    return Arrays(snapshot.name, {"input": _npy_array(snapshot.name, snapshot.open, snapshot.size)})
+    return Arrays(
+        snapshot.name, {"input": _npy_array(snapshot.name, snapshot.open, snapshot.length())}
+    )
 
 
 def read_npz(snapshot: FileSnapshot) -> Arrays:

@@ -16,10 +16,10 @@ SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", "
 
 def image_paths(folder: Path) -> Iterator[Path]:
     """Every image under the folder, in the same order each time."""
-    return (path for path in _visible_files(folder) if path.suffix.lower() in SUFFIXES)
+    return (path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES)
 
 
-def _visible_files(folder: Path) -> Iterator[Path]:
+def visible_files(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
@@ -30,30 +30,35 @@ def _visible_files(folder: Path) -> Iterator[Path]:
 
 def read_folder(folder: Path) -> Table:
     """Lists the images once, so that those added later neither join nor shift the rows."""
-    names, others = [], Counter[str]()
-    for path in _visible_files(folder):
+    names, others = [], []
+    for path in visible_files(folder):
         if path.suffix.lower() in SUFFIXES:
             names.append(path.relative_to(folder).as_posix())
         else:
-            others[path.suffix.lower()] += 1
+            others.append(path)
     if not names:
         raise InvalidInput(f"{folder} holds no images; expected {', '.join(SUFFIXES)} files")
 
     def rows() -> Iterator[Row]:
-        return map(_row, names)
+        return map(image_row, names)
 
-    skipped = ", ".join(f"{n:,} {suffix or 'unmarked'}" for suffix, n in others.most_common(5))
-    notices = [f"{folder}: skipped other files ({skipped})"] if others else []
+    notices = skipped_notice(folder, others)
     return Table(str(folder), ["path"], len(names), rows, folder, of_images=True, notices=notices)
+
+
+def skipped_notice(folder: Path, others: list[Path]) -> list[str]:
+    counts = Counter(path.suffix.lower() for path in others).most_common(5)
+    skipped = ", ".join(f"{count:,} {suffix or 'unmarked'}" for suffix, count in counts)
+    return [f"{folder}: skipped other files ({skipped})"] if others else []
 
 
 def read_image(path: Path) -> Table:
     return Table(
-        str(path), ["path"], 1, lambda: iter([_row(path.name)]), path.parent, of_images=True
+        str(path), ["path"], 1, lambda: iter([image_row(path.name)]), path.parent, of_images=True
     )
 
 
-def _row(path: str) -> Row:
+def image_row(path: str) -> Row:
     printable = path.encode(errors="replace").decode()
     return Row({"path": printable}, None if printable == path else "the file's name is not UTF-8")
 
@@ -61,9 +66,9 @@ def _row(path: str) -> Row:
 class ImageFiles:
     """Notes how each file stands when a run is planned, since the run opens it much later."""
 
-    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+    def __init__(self, folder: Path | None, names: Iterable[str]) -> None:
         self._folder = folder
-        self._stamps = {name: _stamp(folder / name) for name in names}
+        self._stamps = {name: _stamp(self._path(name)) for name in names}
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -74,12 +79,20 @@ class ImageFiles:
     @contextmanager
     def unchanged(self, name: str) -> Iterator[Path]:
         """Checks after the file was read, so that no moment is left in between."""
-        path = self._folder / name
+        path = self._path(name)
         try:
             yield path
         finally:
             if _stamp(path) != self._stamps[name]:
                 raise InputChanged.of(path)
+
+    def _path(self, name: str) -> Path:
+        if self._folder is None and name.strip() and not Path(name).is_absolute():
+            raise InvalidInput(
+                f"the path {name!r} is relative, and the inputs lie in several folders. "
+                "Make the paths absolute, or run each folder by itself"
+            )
+        return Path(self._folder or "", name)
 
 
 def _stamp(path: Path) -> bytes:

@@ -44,8 +44,39 @@ def read_parquet(snapshot: FileSnapshot) -> Table:
             for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
                 yield from map(Row, batch.cast(plain).to_pylist())
 
-    types = base64.b64encode(schema.serialize()).decode()
-    return Table(name, schema.names, count, rows, snapshot.path.parent, types)
+    return Table(name, schema.names, count, rows, snapshot.path.parent, _as_text(schema))
+
+
+def common_schema(parts: list[Table]) -> str:
+    """The types for files with the same columns. Those left out are told from the cells."""
+    schemas = [_from_text(part.schema) for part in parts]
+    fields = []
+    for name in schemas[0].names:
+        kinds = {s.field(name).type: part.name for s, part in zip(schemas, parts, strict=True)}
+        kinds = {kind: file for kind, file in kinds.items() if not pa.types.is_null(kind)}
+        if len(kinds) == 1:
+            fields.append((name, *kinds))
+        elif not (all(map(_is_number, kinds)) or all(map(_is_text, kinds))):
+            found = ", and ".join(f"{kind} in {file}" for kind, file in kinds.items())
+            raise InvalidInput(f"the column {name!r} is {found}. Give it one type")
+    return _as_text(pa.schema(fields))
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def _is_text(kind: Any) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def _as_text(schema: Any) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def _from_text(schema: str) -> Any:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema)))
 
 
 def _plain_type(kind: Any) -> Any:
@@ -71,7 +102,7 @@ def _plain_type(kind: Any) -> Any:
 
 
 def write_parquet(file: BinaryIO, columns: list[str], spool: Spool, schema: str) -> None:
-    known = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema))) if schema else []
+    known = _from_text(schema) if schema else []
     given = {field.name: field.type for field in known}
     kinds = [given[name] if name in given else _inferred_type(spool, name) for name in columns]
     with pq.ParquetWriter(file, pa.schema(zip(columns, kinds, strict=True))) as writer:

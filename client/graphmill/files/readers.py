@@ -13,7 +13,7 @@ from typing import Any
 
 from graphmill.files import arrays, images
 from graphmill.files.arrays import Arrays
-from graphmill.files.snapshots import FileSnapshot
+from graphmill.files.snapshots import FileSnapshot, GzipSnapshot
 from graphmill.files.tables import Table
 from graphmill.files.text import delimited, headers, lines, objects
 from graphmill_models.errors import InvalidInput, NotFound
@@ -21,6 +21,9 @@ from graphmill_models.errors import InvalidInput, NotFound
 ARRAY_FORMATS = ("npy", "npz", "safetensors")
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "txt", *ARRAY_FORMATS)
 ALIASES = {"tab": "tsv", "json": "jsonl", "ndjson": "jsonl", "pq": "parquet", "text": "txt"}
+PACKED = ("gz", "bz2", "xz", "zst", "lz4", "snappy")
+
+_READ_IN_ORDER = ("csv", "tsv", "jsonl", "txt", "npy")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Source:
     dialect: Dialect
     snapshot: FileSnapshot
     is_stream: bool = False
+
+    @property
+    def place(self) -> str:
+        """Where it lies. Empty for a stream."""
+        return "" if self.is_stream else ascii(self.path.resolve())
 
     def read(self, wanted: Collection[str] = ()) -> Table | Arrays:
         """`wanted` are column names that, where they appear, mark a line as the header."""
@@ -99,29 +107,50 @@ def open_source(
     if name != "-" and not path.exists():
         raise NotFound(f"the input {name} does not exist")
     if name != "-" and (path.is_dir() or path.is_file()):
-        format = "folder" if path.is_dir() else _known(format or path.suffix, name)
-        yield Source(path, name, format, dialect, FileSnapshot(path, name))
+        format = "folder" if path.is_dir() else known_format(format or _suffix(path), name)
+        yield Source(path, name, format, dialect, _snapshot(path, name, format))
     else:
         label = "standard input" if name == "-" else name
-        format = format and _known(format, label)
+        format = format and known_format(format, label)
         with tempfile.NamedTemporaryFile(prefix="graphmill-input-") as copy:
             with sys.stdin.buffer if name == "-" else path.open("rb") as stream:
                 shutil.copyfileobj(stream, copy)
             copy.flush()
-            snapshot = FileSnapshot(Path(copy.name), label)
+            snapshot = _snapshot(Path(copy.name), label, format)
             format = format or _format_of_stream(lines.TextFile(snapshot, dialect.encoding), wanted)
             yield Source(snapshot.path, label, format, dialect, snapshot, is_stream=True)
 
 
-def _known(format: str, name: str) -> str:
-    format = format.lower().removeprefix(".")
+def _snapshot(path: Path, name: str, format: str | None) -> FileSnapshot:
+    """Goes by the bytes: browsers unpack a .gz, and pandas' .parquet.gz is plain Parquet."""
+    snapshot = FileSnapshot(path, name)
+    if format == "folder" or not snapshot.is_gzipped():
+        return snapshot
+    if format and format not in _READ_IN_ORDER:
+        raise InvalidInput(f"cannot read {name} as {format} while it is gzipped. Unpack it")
+    return GzipSnapshot(path, name)
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.stem).suffix if path.suffix.lower() == ".gz" else path.suffix
+
+
+def format_of(path: Path) -> str | None:
+    """By its suffix, unless it is an image or is unknown."""
+    suffix = _suffix(path).lower().removeprefix(".")
+    return ALIASES.get(suffix, suffix if suffix in FORMATS else None)
+
+
+def known_format(format: str, name: str) -> str:
+    format = format.lower().removeprefix(".").removesuffix(".gz")
     if f".{format}" in images.SUFFIXES:
         return "image"
     if (format := ALIASES.get(format, format)) in FORMATS:
         return format
     advice = {
         **dict.fromkeys(("xls", "xlsx", "ods"), "Save the sheet as CSV"),
-        **dict.fromkeys(("gz", "bz2", "xz", "zst"), "Unpack it, or pipe it in as -"),
+        **dict.fromkeys(PACKED, "Unpack it, or pipe it in as -"),
+        "gz": "Name what it holds, as in --format csv",
     }.get(format, "Name one with --format")
     raise InvalidInput(
         f"cannot read {name}: expected one of {', '.join(FORMATS)}, or a folder of images; "

@@ -4,14 +4,17 @@ A run reads its input several times, over hours. Copying it first would need its
 so each block's checksum is noted on the first reading and compared on every later one.
 """
 
+import gzip
 import hashlib
 import io
 import os
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from graphmill_models.errors import Conflict
+from graphmill_models.errors import Conflict, InvalidInput
 
 BLOCK_BYTES = 256 * 1024
 
@@ -40,6 +43,15 @@ class FileSnapshot:
         except FileNotFoundError:
             raise InputChanged.of(self.name) from None
 
+    def length(self) -> int:
+        """Of what `open` gives."""
+        with self.open() as file:
+            return file.seek(0, os.SEEK_END)
+
+    def is_gzipped(self) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(3) == b"\x1f\x8b\x08"
+
     def digest(self) -> str:
         digest = hashlib.sha256()
         with self.open() as file:
@@ -59,6 +71,13 @@ class FileSnapshot:
         elif self._checksums.get(index) != zlib.crc32(data):
             raise InputChanged.of(self.name)
         return data
+
+
+class GzipSnapshot(FileSnapshot):
+    """Unpacked anew at each reading, so that it needs no disk."""
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_UnpackedFile(super().open(), self.name), BLOCK_BYTES)
 
 
 def _stamp(stat: os.stat_result) -> tuple[int, int]:
@@ -95,3 +114,34 @@ class _CheckedFile(io.RawIOBase):
     def close(self) -> None:
         self._file.close()
         super().close()
+
+
+class _UnpackedFile(io.RawIOBase):
+    def __init__(self, packed: BinaryIO, name: str) -> None:
+        self._packed, self._name, self._file = packed, name, gzip.GzipFile(fileobj=packed)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        with self._naming_damage():
+            return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        with self._naming_damage():
+            return self._file.readinto(buffer)
+
+    def close(self) -> None:
+        self._file.close()
+        self._packed.close()
+        super().close()
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InvalidInput(f"{self._name} is damaged or cut short: {error}") from None

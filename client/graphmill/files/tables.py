@@ -27,6 +27,8 @@ class Row(msgspec.Struct, array_like=True):
     error: str | None = None
     line: int = 0
     """Where it starts, in a file that has lines."""
+    file: str = ""
+    """Where it comes from, if there are several."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Table:
     columns: list[str]
     count: int
     rows: Callable[[], Iterator[Row]]
-    folder: Path = Path()
-    """What the paths in its cells are relative to."""
+    folder: Path | None = Path()
+    """What the paths in its cells are relative to. None if its files lie in several."""
     schema: str = ""
     """A Parquet file's column types, for the output to keep."""
     of_images: bool = False
@@ -67,6 +69,13 @@ class Table:
 def folded(name: str) -> str:
     """A column's name without the differences that people do not mean."""
     return "_".join(name.casefold().replace("-", " ").split())
+
+
+def unused_name(name: str, taken: list[str]) -> str:
+    """For a column that a run adds beside the user's."""
+    while name in taken:
+        name = f"model_{name}"
+    return name
 
 
 def pack(value: Any) -> bytes:

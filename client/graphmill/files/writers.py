@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 import psutil
 
@@ -62,9 +62,12 @@ class Destination:
             elif self.format in TEXT_FORMATS:
                 write_delimited(file, columns, rows, "\t" if self.format == "tsv" else ",")
             else:
-                # Beside the output, because the system's temporary folder may be in memory.
-                with tempfile.TemporaryFile(dir=self.path and self.path.parent) as scratch:
+                with self.scratch() as scratch:
                     self._write_spooled(file, columns, Spool(scratch, columns, rows), schema)
+
+    def scratch(self) -> IO[bytes]:
+        """Beside the output, because the system's temporary folder may be in memory."""
+        return tempfile.TemporaryFile(dir=self.path and self.path.parent)
 
     def _write_spooled(self, file: BinaryIO, columns: list[str], spool: Spool, schema: str) -> None:
         if self.holds_arrays:

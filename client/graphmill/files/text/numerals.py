@@ -1,7 +1,7 @@
 """Numbers as they are written around the world: 1234.5, 1,234.5, 1234,5 and 1.234,5."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -61,9 +61,16 @@ class Notation:
 def find_notations(rows: Iterable[Row], columns: list[str]) -> dict[str, Notation]:
     """A column has the mark that most of its cells prove, or failing that, most of the file's."""
     votes: dict[str, Counter[str]] = {column: Counter() for column in columns}
+    by_file: dict[str, Counter[str]] = defaultdict(Counter)
     for row in rows:
         for column, counter in votes.items():
-            counter[possible_marks(row.values[column].strip())] += 1
+            counter[marks := possible_marks(row.values[column].strip())] += 1
+            by_file[row.file][marks] += 1
+    files = {n[","] > n["."]: file for file, n in by_file.items() if n[","] != n["."]}
+    if len(files) > 1:
+        raise InvalidInput(
+            f"{files[True]} has decimal commas, and {files[False]} has points. Run them apart"
+        )
     overall = sum(votes.values(), Counter[str]())
     deciding = {column: own if own["."] or own[","] else overall for column, own in votes.items()}
     return {column: Notation("," if n[","] > n["."] else ".") for column, n in deciding.items()}
