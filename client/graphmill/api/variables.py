@@ -29,8 +29,8 @@ async def _nothing(outputs: Tensors) -> None:
 class VariableCommands:
     """The half of a session that deals with its state.
 
-    A command waits for its turn and gives its value. With `wait=False` it is only queued, and gives
-    a job whose `result()` is that value.
+    A command waits for the writes submitted before it, and gives its value. With `wait=False` it is
+    only queued, and gives a job whose `result()` is that value.
     """
 
     _link: Link

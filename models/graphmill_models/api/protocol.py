@@ -27,6 +27,14 @@ VERSION = 1
 BUILD_TASK, RUN_TASK, NUDGE_TASK = "graphmill.build", "graphmill.run", "graphmill.nudge"
 
 
+def earlier(session: int) -> int:
+    """The id under which a worker holds a session's pinned values, as if it were another session.
+
+    So old and new values stay on the device side by side, and share the weights that are equal.
+    """
+    return -session
+
+
 class Revision(Struct, frozen=True):
     """A graph as it was added, with its options resolved. It never changes."""
 
@@ -69,6 +77,7 @@ class Task(Struct, omit_defaults=True):
     kind: Literal["build", "run", "op", "checkpoint"]
     tenant: str
     session: int
+    """The session's id, or `earlier` of it."""
     session_name: str
     last_write_id: int = field(name="follows")
     """The last write that took effect, or 0. The jobs must see the values that it left."""

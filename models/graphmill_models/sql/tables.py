@@ -77,6 +77,7 @@ SESSIONS = Table(
     *optional(Int, "wants_memory"),
     *required(Double, "created_at"),
     *optional(Double, "unsaved_since"),
+    *optional(LargeBinary, "pins"),
     *required(Int, "manifest", "formats", "queued", "running", "ops", "served"),
     *required(Int, "version", "last_write", "saved_write", "unsaved", "replay_failures"),
     *required(Boolean, "paused", "save_due", "unsettled"),
@@ -173,8 +174,7 @@ EVENTS = Table(
 
 STREAMS = Table("streams", metadata, key("session"), key("name", Text))
 
-# A job's id is its position. A barrier starts only once all before it in its session have ended,
-# and nothing after it starts until it has.
+# A job's id is its position. Nothing after a barrier in its session starts until it has ended.
 JOBS = Table(
     "jobs",
     metadata,

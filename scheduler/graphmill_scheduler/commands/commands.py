@@ -1,7 +1,8 @@
 """Jobs that the scheduler carries out itself, at their turn, on a session's saved values.
 
 Assigning, restoring or forking only edits a manifest. So each waits until a checkpoint has
-saved the writes that it needs to see, and no worker takes part.
+saved the writes that it needs to see, and no worker takes part. Readers that were submitted before
+it may still be waiting, so a write pins for them the values that it replaces.
 """
 
 from collections.abc import Iterable
@@ -26,7 +27,7 @@ from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Ending, Job, Session
 from graphmill_scheduler.db.statements import Statement, given, params
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import keys, results, transitions
+from graphmill_scheduler.jobs import keys, pins, results, transitions
 from graphmill_scheduler.jobs.transitions import JobTemplate, NewJob
 from graphmill_scheduler.sessions import checkpoints, manifests, sessions, variables
 from graphmill_scheduler.sessions.manifests import Manifest
@@ -231,6 +232,7 @@ def _require_intact(tx: Transaction, session: Session, ours: Manifest, new: Mani
 
 
 def _write(tx: Transaction, session: Session, job: Job, base: Manifest, values: Tensors) -> None:
+    pins.keep(tx, session, job.id)
     checkpoints.truncate(tx, session, job.id)
     session.version += 1
     session.last_write = job.id

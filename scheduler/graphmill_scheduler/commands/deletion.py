@@ -46,7 +46,7 @@ def delete_session(tx: Transaction, tenant: str, name: str) -> None:
         return
     transitions.abandon(tx, session)
     session.state, session.name, session.unsaved = "deleted", None, 0
-    session.demand = session.home = session.unsaved_since = None
+    session.demand = session.home = session.unsaved_since = session.pins = None
     for task in tx.select(_TASKS, session=session.id):
         tx.effects.nudged.add(task.worker)
         tx.delete(task)

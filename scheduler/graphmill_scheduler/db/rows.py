@@ -68,6 +68,8 @@ class Session(Row):
     replay_failures: int = 0
     broken: str | None = None
     drift: str | None = None
+    pins: bytes | None = None
+    """Its earlier values, while readers that a write overtook still need them."""
 
     demand: bytes | None = None
     """What it asks of placement, while it has something to lease."""

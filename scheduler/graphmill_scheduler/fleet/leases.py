@@ -8,7 +8,7 @@ from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Ending, Job, Session, Task, Tenant, Worker
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import tasks
-from graphmill_scheduler.jobs import endings, results, transitions
+from graphmill_scheduler.jobs import endings, pins, results, transitions
 from graphmill_scheduler.policy import slices
 from graphmill_scheduler.policy.batching import Waiting
 from graphmill_scheduler.policy.placement import Assignment, may_serve
@@ -29,7 +29,7 @@ def grant(
         session.id,
         kind=cast(Any, head.kind),
         revision=head.revision,
-        version=session.version,
+        version=(pins.seen_by(session, head.id) or session).version,
         formats=session.formats,
         barrier=head.barrier,
         alone=demand.alone,

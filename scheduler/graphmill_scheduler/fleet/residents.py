@@ -6,7 +6,7 @@ statements here follows what changed, not how much is held.
 
 from sqlalchemy import delete, or_, select
 
-from graphmill_models.api.protocol import Context, ContextKey
+from graphmill_models.api.protocol import Context, ContextKey, earlier
 from graphmill_models.sql.tables import RESIDENTS, REVISIONS, SESSIONS, TENANTS
 from graphmill_scheduler.db.packing import pack
 from graphmill_scheduler.db.rows import Worker
@@ -22,7 +22,7 @@ _DROP = Statement(delete(RESIDENTS).where(_on_worker, among(RESIDENTS.c.session,
 
 # A deleted session has no jobs and no home.
 _SESSIONS_IN_USE = Statement(
-    select(SESSIONS.c.id, TENANTS.c.name, TENANTS.c.confined).where(
+    select(SESSIONS.c.id, SESSIONS.c.pins.is_not(None), TENANTS.c.name, TENANTS.c.confined).where(
         among(SESSIONS.c.id, "ids"),
         TENANTS.c.name == SESSIONS.c.tenant,
         or_(
@@ -43,7 +43,7 @@ def note(tx: Transaction, worker: Worker, contexts: list[Context]) -> None:
     if (packed := pack(contexts)) == worker.contexts:
         return
     worker.contexts = packed
-    before, now = set(tx.column(_RESIDENT, worker=worker.id)), {c.key.session for c in contexts}
+    before, now = set(tx.column(_RESIDENT, worker=worker.id)), {_owner(c.key) for c in contexts}
     tx.run(_DROP, worker=worker.id, ids=list(before - now))
     tx.put_many(RESIDENTS, [{"session": session, "worker": worker.id} for session in now - before])
 
@@ -65,9 +65,9 @@ def spent(tx: Transaction, worker: Worker, keys: list[ContextKey]) -> list[Conte
 
     def is_in_use(key: ContextKey) -> bool:
         if key.revision is not None:
-            return owners.get(key.revision) == key.session
+            return owners.get(key.revision) == _owner(key)
         if key.stream is not None:
-            place = (tx, key.session, key.stream)
+            place = (tx, _owner(key), key.stream)
             return sessions.has_stream(*place) or chains.stream_is_busy(*place)
         return True
 
@@ -75,5 +75,13 @@ def spent(tx: Transaction, worker: Worker, keys: list[ContextKey]) -> list[Conte
 
 
 def _sessions_to_serve(tx: Transaction, worker: Worker, keys: list[ContextKey]) -> set[int]:
-    rows = tx.tuples(_SESSIONS_IN_USE, ids=list({key.session for key in keys}))
-    return {number for number, *tenant in rows if may_serve(worker.tenant, *tenant)}
+    served = set()
+    for number, has_pins, *tenant in tx.tuples(_SESSIONS_IN_USE, ids=list({*map(_owner, keys)})):
+        if may_serve(worker.tenant, *tenant):
+            served |= {number, earlier(number)} if has_pins else {number}
+    return served
+
+
+def _owner(key: ContextKey) -> int:
+    """The session, whether these are its present values or its `earlier` ones."""
+    return abs(key.session)

@@ -10,6 +10,8 @@ from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.rows import Session, Task, Worker
 from graphmill_scheduler.db.statements import Statement, among, given, param
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import pins
+from graphmill_scheduler.jobs.pins import Pin
 from graphmill_scheduler.jobs.queues import UNENDED
 from graphmill_scheduler.sessions import checkpoints, definitions, manifests, variables
 
@@ -47,14 +49,15 @@ def message(tx: Transaction, task: Task) -> protocol.Task:
     for number, chained, body in tx.tuples(_WORKS, ids=numbers):
         works[number] = work = unpack(Work, body)
         work.chained = bool(chained)
+    pin = _pin(session, task)
     return protocol.Task(
         task.id,
         task.kind,
         session.tenant,
-        session.id,
+        protocol.earlier(session.id) if pin else session.id,
         session.name or "",
-        last_write_id=session.last_write,
-        manifest_version=session.manifest,
+        last_write_id=(pin or session).last_write,
+        manifest_version=(pin or session).manifest,
         format_changes=task.formats,
         revision=task.revision,
         writes=bool(task.barrier) and task.kind == "run",
@@ -70,12 +73,15 @@ def _is_first_build_too_large(tx: Transaction, task: Task) -> bool:
 
 
 def state(tx: Transaction, worker: str, number: int, log: bool) -> State:
-    session = tx.need(Session, held(tx, worker, number).session)
-    manifest, known = manifests.current(tx, session), variables.of(tx, session)
+    task = held(tx, worker, number)
+    session = tx.need(Session, task.session)
+    pin = _pin(session, task)
+    manifest = manifests.read(tx, (pin or session).manifest)
+    known = {name: v for name, v in variables.of(tx, session).items() if name in manifest.variables}
     return State(
-        manifest_version=session.manifest,
-        saved_write_id=session.saved_write,
-        last_write_id=session.last_write,
+        manifest_version=(pin or session).manifest,
+        saved_write_id=pin.last_write if pin else session.saved_write,
+        last_write_id=(pin or session).last_write,
         variables=manifest.variables,
         trainers=manifest.trainers,
         format_changes=session.formats,
@@ -86,5 +92,11 @@ def state(tx: Transaction, worker: str, number: int, log: bool) -> State:
             if v.changes and v.spec == manifest.variables[name].spec
         },
         written=[name for name, v in known.items() if v.written],
-        log=checkpoints.log(tx, session) if log else [],
+        log=checkpoints.log(tx, session) if log and not pin else [],
     )
+
+
+def _pin(session: Session, task: Task) -> Pin | None:
+    """It may have been made since the lease. All of a task's jobs see the same one."""
+    numbers = task.numbers if session.pins else []
+    return pins.seen_by(session, numbers[0]) if numbers else None

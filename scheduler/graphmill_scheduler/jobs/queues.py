@@ -20,24 +20,29 @@ PARKED = 2**30
 _LEVELS = 16
 """So many priorities get a query each. Past them, one pass over the index is cheaper."""
 
+_between = and_(JOBS.c.id > param("after"), JOBS.c.id < param("before"))
 _first = select(func.min(JOBS.c.id)).where(given(JOBS.c.session))
 _FIRST_BARRIER = Statement(_first.where(JOBS.c.barrier, UNENDED))
 _FIRST_BLOCKED = Statement(_first.where(BLOCKED))
+_FIRST_BLOCKED_BETWEEN = Statement(_first.where(BLOCKED, _between))
 
 _top_priority = select(func.max(JOBS.c.priority)).where(
     given(JOBS.c.session), READY, JOBS.c.priority < param("below")
 )
 _TOP_PRIORITY = Statement(_top_priority)
-_TOP_PRIORITY_BEFORE = Statement(_top_priority.where(JOBS.c.id < param("before")))
+_TOP_PRIORITY_BETWEEN = Statement(_top_priority.where(_between))
 
 _waiting = (
     select(JOBS).where(given(JOBS.c.session), JOBS.c.id < param("before")).limit(param("limit"))
 )
 _AT_PRIORITY = Query(
-    Waiting, _waiting.where(READY, given(JOBS.c.priority)).order_by(JOBS.c.priority, JOBS.c.id)
+    Waiting,
+    _waiting.where(READY, given(JOBS.c.priority), JOBS.c.id > param("after")).order_by(
+        JOBS.c.priority, JOBS.c.id
+    ),
 )
+_AT = Query(Waiting, select(JOBS).where(given(JOBS.c.id)))
 _IN_ORDER = Query(Waiting, _waiting.where(UNENDED, JOBS.c.id >= param("first")).order_by(JOBS.c.id))
-_QUEUED_BUILD = Query(Waiting, select(JOBS).where(given(JOBS.c.id), JOBS.c.kind == "build", READY))
 
 
 def barrier(tx: Transaction, session: Session) -> int:
@@ -45,8 +50,19 @@ def barrier(tx: Transaction, session: Session) -> int:
     return tx.value(_FIRST_BARRIER, session=session.id) or NEVER
 
 
+def at(tx: Transaction, position: int) -> Waiting:
+    return tx.select(_AT, id=position)[0]
+
+
 def first_blocked(tx: Transaction, session: Session) -> int:
     return tx.value(_FIRST_BLOCKED, session=session.id) or NEVER
+
+
+def any_blocked(tx: Transaction, session: Session, after: int, before: int) -> bool:
+    """SQLite searches a range through its ended jobs too, so that is the last resort."""
+    if (first := first_blocked(tx, session)) > after:
+        return first < before
+    return bool(tx.value(_FIRST_BLOCKED_BETWEEN, session=session.id, after=after, before=before))
 
 
 def urgency(tx: Transaction, session: Session, below: int = NEVER) -> int | None:
@@ -55,10 +71,12 @@ def urgency(tx: Transaction, session: Session, below: int = NEVER) -> int | None
     return found
 
 
-def readers(tx: Transaction, session: Session, before: int, limit: int) -> list[Waiting]:
+def readers(
+    tx: Transaction, session: Session, before: int, limit: int, after: int = 0
+) -> list[Waiting]:
     """The jobs ahead of a barrier that could start now: most urgent first, then oldest."""
     found: list[Waiting] = []
-    ahead = {"session": session.id, "before": before}
+    ahead = {"session": session.id, "after": after, "before": before}
     level, levels = urgency(tx, session), 1
     while level is not None:
         found += tx.select(_AT_PRIORITY, **ahead, priority=level, limit=limit - len(found))
@@ -67,7 +85,7 @@ def readers(tx: Transaction, session: Session, before: int, limit: int) -> list[
         if (levels := levels + 1) < _LEVELS:
             level = urgency(tx, session, level)
         else:
-            level = tx.value(_TOP_PRIORITY_BEFORE, **ahead, below=level)
+            level = tx.value(_TOP_PRIORITY_BETWEEN, **ahead, below=level)
     return found
 
 
@@ -75,8 +93,3 @@ def in_order(tx: Transaction, session: Session, first: int, limit: int) -> list[
     """The queued jobs from a position on, up to the first that is blocked."""
     before = first_blocked(tx, session)
     return tx.select(_IN_ORDER, session=session.id, first=first, before=before, limit=limit)
-
-
-def first_build(tx: Transaction, barrier: int) -> list[Waiting]:
-    """That barrier, if it is a first build. It writes nothing, so it may pass blocked jobs."""
-    return tx.select(_QUEUED_BUILD, id=barrier)

@@ -10,7 +10,7 @@ from graphmill_scheduler.db.rows import Session
 from graphmill_scheduler.db.statements import Statement, among, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases
-from graphmill_scheduler.jobs import queues
+from graphmill_scheduler.jobs import pins, queues
 from graphmill_scheduler.pipeline import fronts, turns
 from graphmill_scheduler.policy import batching, ordering, placement, slices
 from graphmill_scheduler.policy.batching import Waiting
@@ -103,8 +103,9 @@ def _next_jobs(tx: Transaction, session: Session) -> list[Waiting]:
         return batching.steps(queues.in_order(tx, session, first.id, count), cost)
     if first.barrier or session.queued == 1:
         return [first]
-    window = queues.readers(tx, session, queues.barrier(tx, session), batching.MAX_JOBS)
-    return batching.batch(window, cost)
+    after, before = pins.span(session, first.id)
+    before = min(before, queues.barrier(tx, session))
+    return batching.batch(queues.readers(tx, session, before, batching.MAX_JOBS, after), cost)
 
 
 def _snapshot(tx: Transaction) -> Snapshot | None:

@@ -10,10 +10,11 @@ from graphmill_scheduler.db.rows import Graph, Revision, Session, Tenant, Worker
 from graphmill_scheduler.db.statements import Query, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import pools
-from graphmill_scheduler.jobs import queues, results
-from graphmill_scheduler.policy import batching, deaths, ordering
+from graphmill_scheduler.jobs import pins, queues, results
+from graphmill_scheduler.policy import batching, deaths, ordering, overtaking
 from graphmill_scheduler.policy.batching import BatchCost, Waiting
 from graphmill_scheduler.policy.ordering import Eligible, Front, Home, Leased, SessionState
+from graphmill_scheduler.policy.overtaking import Barrier
 from graphmill_scheduler.policy.placement import Demand
 from graphmill_scheduler.sessions import checkpoints, definitions, sessions, variables
 
@@ -40,8 +41,36 @@ def first_job(tx: Transaction, session: Session, state: SessionState) -> Waiting
     barrier = queues.barrier(tx, session)
     jobs = queues.readers(tx, session, barrier, 1)
     if not jobs and eligible is Eligible.READERS_THEN_BARRIER:
-        jobs = queues.in_order(tx, session, barrier, 1) or queues.first_build(tx, barrier)
-    return jobs[0] if jobs else None
+        jobs = queues.in_order(tx, session, barrier, 1)
+    first = jobs[0] if jobs else None
+    if barrier != queues.NEVER and not (first and first.barrier):
+        behind = _barrier(tx, session, barrier, first)
+        return behind.job if overtaking.overtakes(state, behind) else first
+    return first
+
+
+def command_waits_for_save(tx: Transaction, session: Session, state: SessionState) -> bool:
+    """Whether only unsaved writes keep one behind the readers ahead of it."""
+    if not state.unsaved or ordering.eligible(state) is Eligible.NOTHING:
+        return False
+    position = queues.barrier(tx, session)
+    return position != queues.NEVER and overtaking.overtakes_once_saved(
+        _barrier(tx, session, position)
+    )
+
+
+def _barrier(
+    tx: Transaction, session: Session, position: int, reader: Waiting | None = None
+) -> Barrier:
+    job = queues.at(tx, position)
+    if job.kind != "build":
+        return Barrier(job, pins=len(pins.of(session)))
+    return Barrier(
+        job,
+        reader=reader,
+        urgency=queues.urgency(tx, session) or 0,
+        failed_before=tx.need(Revision, job.revision).failure is not None,
+    )
 
 
 def read(tx: Transaction, session: Session, state: SessionState) -> Front | None:

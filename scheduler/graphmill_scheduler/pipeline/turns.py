@@ -15,7 +15,7 @@ from graphmill_scheduler.db.rows import Ending, Job, Revision, Session
 from graphmill_scheduler.db.statements import Query, Statement, among, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases
-from graphmill_scheduler.jobs import endings, queues, results
+from graphmill_scheduler.jobs import endings, pins, queues, results
 from graphmill_scheduler.pipeline import fronts, parking
 from graphmill_scheduler.policy import ordering
 from graphmill_scheduler.policy.ordering import Action, Front, SessionState
@@ -68,6 +68,7 @@ def _advance(tx: Transaction, number: int, rounds: int) -> None:
     """Does all that needs no worker, and leaves on the session what it asks of placement."""
     session = tx.need(Session, number)
     session.demand, session.unsettled = None, False
+    pins.release(tx, session)
     if not (session.queued or session.unsaved or session.home):
         return  # It is idle, or deleted.
     front, job_waits_for_save = None, False
@@ -91,6 +92,8 @@ def _advance(tx: Transaction, number: int, rounds: int) -> None:
     else:
         state, session.unsettled = fronts.state(tx, session), True
 
+    if not (job_waits_for_save or (front and front.job.barrier)):
+        job_waits_for_save = fronts.command_waits_for_save(tx, session, state)
     if not ordering.keeps_home(state):
         session.home = None
     if ordering.starts_checkpoint(state, job_waits_for_save):

@@ -2,7 +2,8 @@
 
 A job must see every write submitted before it, and none submitted after. So a job that writes is
 a barrier: it starts once all earlier jobs have ended, and nothing later starts until it has.
-Between two barriers, readers go in any order, and on any number of workers.
+Between two barriers, readers go in any order, and on any number of workers. `overtaking` says which
+barriers need not wait for the readers ahead.
 """
 
 from enum import Enum, auto

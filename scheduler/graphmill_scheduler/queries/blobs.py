@@ -87,7 +87,7 @@ def _describe(tx: Transaction, tenant: str, digest: Digest, owner: int) -> Itera
 
     for session, name, body in tx.tuples(_MANIFEST, owner=owner):
         held = ", ".join(unpack(Manifest, body).holders(digest)[:USES_SHOWN])
-        place = f"checkpoint {name!r}" if name else "the current values"
+        place = f"checkpoint {name!r}" if name else "the values"
         remedy = (
             "For a graph's first weights, repeat its add_graph call. "
             "For written values, restore a sound checkpoint, and delete the damaged one."

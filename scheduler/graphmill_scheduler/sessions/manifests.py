@@ -40,7 +40,11 @@ _DROP = Statement(delete(MANIFESTS).where(among(MANIFESTS.c.id, "ids")))
 
 
 def current(tx: Transaction, session: Session) -> Manifest:
-    body = tx.value(_BODY, id=session.manifest)
+    return read(tx, session.manifest)
+
+
+def read(tx: Transaction, number: int) -> Manifest:
+    body = tx.value(_BODY, id=number)
     return unpack(Manifest, body) if body else Manifest()
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from graphmill_models.api.protocol import Outcome, Report
-from graphmill_models.api.variables import Assign, Close, Get
+from graphmill_models.api.variables import Close, Get
 from graphmill_models.errors import Conflict, Failure, InvalidInput, NotFound
 from graphmill_models.tensors import Output
 from graphmill_scheduler.commands import graphs
@@ -97,12 +97,12 @@ def test_a_cancelled_reader_still_holds_back_a_write_until_its_task_ends(built):
     reader = built.submit("read")
     built.join()
     worker, task = built.take()
-    write = built.command(Assign({"w": built.value(3.0)}))
+    write = built.submit("train")
     assert built.write(cancellations.cancel, "default", reader) == "cancelled"
     assert built.beat(worker, [task.id]).cancel == [task.jobs[0].id]
     assert built.statuses(write) == ["queued"]
     built.finish(worker, task)
-    assert built.statuses(reader, write) == ["cancelled", "succeeded"]
+    assert built.statuses(reader, write) == ["cancelled", "running"]
 
 
 def test_a_cancel_can_come_too_late_for_a_leased_writer(built):

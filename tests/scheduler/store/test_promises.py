@@ -2,7 +2,8 @@
 
 The session has one variable. A training step turns its value into a hash of that value and the
 job's id, and every job answers with the value that it saw. So any write that is lost, doubled,
-reordered or seen too early changes some answer.
+reordered or seen too early changes some answer. So does a reader that loses its values to a write
+that overtook it.
 
 As in production, requests gather until the next commit, and share it. In half of the runs a commit
 has next to no allowance, so that chains and the marking of writers stop at every step.
@@ -28,17 +29,18 @@ from hypothesis.stateful import (
 from graphmill_models.api.jobs import Item, Submit
 from graphmill_models.api.protocol import Heartbeat, Outcome, Report, Save
 from graphmill_models.api.variables import Assign, Checkpoint, Get, Restore, SubmitCommand
-from graphmill_models.errors import Failure, InvalidInput, NotFound, Unavailable
+from graphmill_models.errors import Conflict, Failure, InvalidInput, NotFound, Unavailable
 from graphmill_models.options import JobOptions
 from graphmill_models.tensors import Output, digest
 from graphmill_scheduler.commands import commands, deletion
 from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.fleet import reports, tasks, workers
-from graphmill_scheduler.jobs import cancellations, submissions
+from graphmill_scheduler.jobs import cancellations, pins, submissions
 from graphmill_scheduler.pipeline import sweeps
 from graphmill_scheduler.pipeline.commits import LARGEST_GROUP
-from graphmill_scheduler.sessions import checkpoints
+from graphmill_scheduler.policy.overtaking import MOST_PINS
+from graphmill_scheduler.sessions import checkpoints, sessions
 from graphmill_scheduler.tenants import chores
 from tests.mutations import seeded
 from tests.scheduler.store.stage import GRACE, TRAINING, Stage, floats
@@ -61,9 +63,11 @@ class Fleet(RuleBasedStateMachine):
         self.tenant, self.seen = self.stage.tenant, seen
         self.values = {self.stage.value(0.0).blob: 0.0}
         self.accepted = {}
+        self.replacements = {}
+        """The value that replacing a graph gave the variable, by the last job accepted before."""
         self.final = {}
         self.keys = itertools.count()
-        self.resident = {self.stage.join(): None, self.stage.join(): None}
+        self.resident = {self.stage.join(): {}, self.stage.join(): {}}
         self.unreported = []
         self.gathered = []
         self.patch = pytest.MonkeyPatch()
@@ -158,6 +162,23 @@ class Fleet(RuleBasedStateMachine):
         }[what]()
         self.accept((what, detail), commands.submit, SubmitCommand(command, str(next(self.keys))))
 
+    @rule()
+    def replace_the_graph(self):
+        """Its new weights are a write, and its next job needs a first build."""
+        self.commit(None)
+        value = -100.0 - next(self.keys)
+        self.blob(value)
+        with suppress(Conflict):  # A broken session takes no new weights.
+            self.stage.add("read", {"w": value}, replace=True, max_batch=4)
+            self.replacements[next(reversed(self.accepted), None)] = value
+
+    @rule(backlog=st.integers(1, 6), replacing=st.booleans(), pick=PICK)
+    def roll_out_past_a_backlog(self, backlog, replacing, pick):
+        self.submit(["read"] * backlog, -1)
+        self.replace_the_graph() if replacing else self.command("assign", pick)
+        self.submit(["read"], 1)
+        self.commit(None)
+
     @rule(pick=PICK)
     def cancel(self, pick):
         if self.accepted:
@@ -173,7 +194,8 @@ class Fleet(RuleBasedStateMachine):
             self.unreported.append((worker, task, self.perform(worker, task, failing)))
 
     def perform(self, worker, task, failing):
-        follows, value = self.resident.get(worker) or (None, None)
+        follows, value = self.resident.get(worker, {}).get(task.session, (None, None))
+        self.seen["pinned tasks"] += task.session < 0
         if follows != task.last_write_id:
             state = self.stage.read(tasks.state, worker, task.id, True)
             follows, value = state.last_write_id, self.values[state.variables["w"].blob]
@@ -192,7 +214,7 @@ class Fleet(RuleBasedStateMachine):
             if task.writes:
                 follows, value = work.id, stepped(value, f"{work.id:x}")
         if worker in self.resident:
-            self.resident[worker] = (follows, value)
+            self.resident[worker][task.session] = (follows, value)
         return Report(outcomes, seconds=0.001, written=[])
 
     @rule(pick=PICK)
@@ -204,7 +226,7 @@ class Fleet(RuleBasedStateMachine):
         def hear(accepted):
             self.seen["refused reports"] += not accepted
             if not accepted and worker in self.resident:
-                self.resident[worker] = None
+                self.resident[worker].pop(task.session, None)
 
         # Without a success it changes no variable, so its verdict says nothing.
         matters = any(outcome.status == "succeeded" for outcome in report.outcomes)
@@ -244,7 +266,7 @@ class Fleet(RuleBasedStateMachine):
             self.unreported = [held for held in self.unreported if held[0] != worker]
         else:
             self.stage.write(workers.expire, [worker])
-        self.resident[self.stage.join()] = None
+        self.resident[self.stage.join()] = {}
 
     @rule(graph=st.sampled_from(["read", "train"]), pick=PICK, cut_off=st.booleans())
     def lose_a_lease_mid_task(self, graph, pick, cut_off):
@@ -273,8 +295,9 @@ class Fleet(RuleBasedStateMachine):
 
     @invariant()
     def each_job_sees_exactly_the_writes_before_it(self):
-        value, saved, writer_pending = 0.0, {}, False
+        value, saved, writer_pending, previous = 0.0, {}, False, None
         for job, (what, *detail) in self.accepted.items():
+            value, previous = self.replacements.get(previous, value), job
             if (result := self.final.get(job)) is None:
                 writer_pending |= what in ("train", "assign", "restore")
                 continue
@@ -294,6 +317,23 @@ class Fleet(RuleBasedStateMachine):
                     saved[detail[0]] = value
                 case "restore":
                     value = saved[detail[0]]
+
+    @invariant()
+    def no_command_waits_for_readers_alone(self):
+        state, held = self.stage.state(), self.pins()
+        first = self.stage.sql(
+            "SELECT kind FROM jobs WHERE tenant = :t AND barrier AND ended_at IS NULL "
+            "ORDER BY id LIMIT 1",
+            t=self.stage.tenant,
+        )
+        if not (state.unsaved or state.broken or len(held) == MOST_PINS or self.has_chores()):
+            assert first in ([], [("run",)], [("build",)])
+
+    def has_chores(self):
+        return self.tenant in self.stage.read(chores.tenants)
+
+    def pins(self):
+        return self.stage.look(lambda tx, *where: pins.of(sessions.find(tx, *where)))
 
     @invariant()
     def the_counters_are_true(self):
@@ -332,13 +372,14 @@ class Fleet(RuleBasedStateMachine):
             self.commit(None)
             self.stage.leases.clear()
             self.unreported.clear()
-            self.resident = dict.fromkeys(self.resident)
+            self.resident = {worker: {} for worker in self.resident}
             self.pass_time(forgetful=True)
-            while self.stage.leases or self.tenant in self.stage.read(chores.tenants):
+            while self.stage.leases or self.has_chores():
                 self.work(1, None)
             self.each_job_ends_at_most_once()
             self.each_job_sees_exactly_the_writes_before_it()
             assert self.final.keys() == self.accepted.keys()
+            assert self.pins() == []
             self.seen.update(
                 self.accepted[job][0] for job, r in self.final.items() if r.error is None
             )
@@ -376,6 +417,7 @@ def explore(database, examples, **more):
 def test_the_promises_hold_under_faults(database):
     seen = explore(database, 30 if database.sqlite else 15)
     alone = ("read", "train", "get", "assign", "replays", "saves", "refused reports")
+    alone += ("pinned tasks",)
     for event in (*alone, "Feed", "Mark", "submits beside reports", "refusals beside others"):
         assert seen[event], f"the run was too tame to test anything: no {event}"
 
@@ -409,6 +451,15 @@ def test_the_checks_fail_without_the_write_barrier(tmp_path, monkeypatch):
             phases=[Phase.generate],
             report_multiple_bugs=False,
         )
+
+
+def test_the_checks_fail_if_a_write_pins_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(pins, "keep", lambda *_: None)
+    fleet = Fleet(Database(f"sqlite:///{tmp_path}/db"), Counter())
+    fleet.roll_out_past_a_backlog(6, False, 0)
+    fleet.work(8, None)
+    with pytest.raises(AssertionError):
+        fleet.each_job_sees_exactly_the_writes_before_it()
 
 
 def _never_writes(tx, session, revision, written):

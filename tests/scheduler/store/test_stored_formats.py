@@ -13,6 +13,7 @@ from graphmill_models.api.protocol import Context, LoggedWrite, Outcome, Registr
 from graphmill_models.jobs import Dump
 from graphmill_models.options import SessionOptions
 from graphmill_scheduler.commands.commands import Queued
+from graphmill_scheduler.jobs.pins import Pin
 from graphmill_scheduler.pipeline.sweeps import AnyChore
 from graphmill_scheduler.policy.definitions import Definition
 from graphmill_scheduler.policy.placement import Demand
@@ -28,6 +29,7 @@ STORED = (
     LoggedWrite,
     Manifest,
     Outcome,
+    Pin,
     Queued,
     Registration,
     SessionOptions,

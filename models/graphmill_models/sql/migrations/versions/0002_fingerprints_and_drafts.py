@@ -48,6 +48,7 @@ def upgrade() -> None:
     ):
         op.add_column("sessions", column)
     op.create_index("drafts_by_name", "drafts", ["session", "name", "start"], unique=True)
+    op.add_column("sessions", sa.Column("pins", sa.LargeBinary()))
     for table, flag in (("tenants", "confined"), ("tokens", "dedicated"), ("workers", "operator")):
         off = sa.text("false")
         op.add_column(table, sa.Column(flag, sa.Boolean(), nullable=False, server_default=off))
