@@ -6,12 +6,18 @@ from typing import Annotated
 from msgspec import Meta
 
 from graphmill_models.errors import InvalidInput, NotFound
+from graphmill_models.patterns import matching
 
 _NAME = r"[A-Za-z0-9_-]{1,64}"
+_NAME_IN_WORDS = "1 to 64 letters, digits, '_' or '-'"
 _JOB_ID = re.compile(r"[0-9a-f]{1,15}")
 
-Name = Annotated[str, Meta(pattern=rf"^{_NAME}$(?!\n)")]
-Text = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00]*$")]
+Name = Annotated[str, matching(rf"^{_NAME}$(?!\n)", f"a name of {_NAME_IN_WORDS}")]
+Text = Annotated[
+    str,
+    Meta(min_length=1, max_length=256),
+    matching(r"^[^\x00]*$", "a text with no null character"),
+]
 """A short label of the user's, such as a key, a tag or a glob."""
 
 Serial = Annotated[int, Meta(ge=0, le=2**62)]
@@ -21,7 +27,7 @@ DEFAULT_TENANT = "default"
 
 def check_name(what: str, name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(_NAME, name):
-        raise InvalidInput(f"a {what}'s name is 1 to 64 letters, digits, '_' or '-'; got {name!r}")
+        raise InvalidInput(f"a {what}'s name is {_NAME_IN_WORDS}; got {name!r}")
     return name
 
 

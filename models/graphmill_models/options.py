@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
 from graphmill_models.ids import Name, Text
+from graphmill_models.patterns import in_words
 
 Seconds = Annotated[float, Meta(gt=0, le=1e10)]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -100,7 +101,7 @@ def explain(kind: type, error: msgspec.ValidationError) -> str:
     """Adds the values that a field may take, which msgspec leaves out."""
     match = re.fullmatch(r"Invalid enum value (.*) - at `\$\.(\w+)`", str(error), re.DOTALL)
     if not match:
-        return str(error)
+        return in_words(error)
     hint = get_type_hints(kind)[match[2]]
     literal = get_args(hint)[0] if type(None) in get_args(hint) else hint
     choices = ", ".join(repr(str(choice)) for choice in get_args(literal) or literal)

@@ -15,6 +15,7 @@ from msgspec import Meta, Struct, field
 
 from graphmill_models.errors import InvalidInput
 from graphmill_models.logs import LogFormat, LogLevel, redact
+from graphmill_models.patterns import in_words
 
 DEFAULT_PORT = 8470
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
@@ -169,4 +170,6 @@ def _parse(setting: msgspec.structs.FieldInfo, text: str) -> object:
     try:
         return msgspec.convert(text, setting.type, strict=False)
     except msgspec.ValidationError as error:
-        raise InvalidInput(f"{_variable(setting.name)} cannot be {text!r}: {error}") from None
+        raise InvalidInput(
+            f"{_variable(setting.name)} cannot be {text!r}: {in_words(error)}"
+        ) from None

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
+from graphmill_models.patterns import matching
 
 ITEM_BYTES = {
     "bool": 1,
@@ -32,7 +33,9 @@ ITEM_BYTES = {
 """Every dtype, under the name that torch and NumPy (with ml_dtypes) both give it."""
 
 Shape = tuple[int, ...]
-Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$", max_length=64)]
+Digest = Annotated[
+    str, Meta(max_length=64), matching(r"^[0-9a-f]{64}$", "a SHA-256, as 64 lower-case hex digits")
+]
 """The SHA-256 of a blob, which is also its name."""
 
 

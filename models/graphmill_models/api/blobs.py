@@ -14,6 +14,7 @@ from graphmill_models import limits
 from graphmill_models.api.basics import Request
 from graphmill_models.api.routes import Route
 from graphmill_models.ids import Name
+from graphmill_models.patterns import matching
 from graphmill_models.tensors import Digest
 
 PATH = "/v1/blobs/{digest}"
@@ -44,7 +45,7 @@ class Ticket(Struct):
 
 
 class EndUpload(Request):
-    upload: Annotated[str, Meta(pattern="^[0-9a-f]{1,16}$")]
+    upload: Annotated[str, matching("^[0-9a-f]{1,16}$", "the `upload` that `begin` gave")]
     """As on the ticket."""
     tenant: Name | None = None
 

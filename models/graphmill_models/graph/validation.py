@@ -14,6 +14,7 @@ from graphmill_models.graph.expressions import FUNCTIONS, Expression, FunctionCa
 from graphmill_models.graph.graphs import VERSION, Graph
 from graphmill_models.graph.nodes import Argument, Block, DType, Node, Ref, control_flow, flattened
 from graphmill_models.graph.signatures import Signature
+from graphmill_models.patterns import in_words
 from graphmill_models.tensors import ITEM_BYTES, Shape, byte_size
 
 NAME_LENGTH = 1024
@@ -50,7 +51,8 @@ def parse(data: bytes, custom_operators: Collection[str] = ()) -> Graph:
             )
         graph = msgspec.json.decode(data, type=Graph)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidGraph(f"not a Graphmill graph: {error}. Add models with add_graph") from None
+        reason = in_words(error)
+        raise InvalidGraph(f"not a Graphmill graph: {reason}. Add models with add_graph") from None
     except RecursionError:
         raise InvalidGraph(TOO_DEEP) from None
     check_graph(graph, custom_operators)

@@ -28,6 +28,7 @@ from graphmill_models.errors import (
 )
 from graphmill_models.ids import check_name
 from graphmill_models.logs import redact
+from graphmill_models.patterns import in_words
 from graphmill_models.tensors import Digest
 
 RETRIED_STATUSES = frozenset({408, 502, 503, 504})
@@ -147,7 +148,7 @@ def reply(route: Route[Any, ReplyT], body: bytes | bytearray) -> ReplyT:
     except msgspec.DecodeError as error:
         raise Error(
             f"the answer to {route.method} {route.path} is not what a Graphmill scheduler "
-            f"of this version sends: {error}"
+            f"of this version sends: {in_words(error)}"
         ) from None
     return parsed
 

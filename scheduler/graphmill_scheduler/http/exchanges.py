@@ -128,7 +128,10 @@ class Exchange:
         """An id that no user chose."""
         text = self.path[parameter]
         if not re.fullmatch(LABEL, text):
-            raise InvalidInput(f"a {parameter} matches {LABEL}; got {text[:200]!r}")
+            raise InvalidInput(
+                f"a {parameter} is 1 to 200 letters, digits, '_', '.', ':', '@', '+' or '-'; "
+                f"got {text[:200]!r}"
+            )
         return text
 
     def number(self, parameter: str) -> int:

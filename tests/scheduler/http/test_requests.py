@@ -38,6 +38,8 @@ def test_every_declared_route_is_served():
         ("GET", "/v1/jobs?limt=1", None, 400, "InvalidInput", "limt"),
         ("GET", "/v1/jobs?after=" + "a" * 70_000, None, 400, "InvalidInput", "64 KiB"),
         ("GET", "/v1/finished?wait=nan", None, 400, "InvalidInput", "wait"),
+        ("GET", "/v1/sessions?after=a%20b", None, 400, "InvalidInput", "a name of 1 to 64 letters"),
+        ("POST", "/v1/blobs", {"digests": ["ABC"]}, 400, "InvalidInput", "Expected a SHA-256"),
     ],
     ids=lambda value: str(value)[:30],
 )

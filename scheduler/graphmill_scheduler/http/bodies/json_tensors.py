@@ -11,6 +11,7 @@ from graphmill_models.api.jobs import Item
 from graphmill_models.api.variables import Assign
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.signatures import Signature
+from graphmill_models.patterns import in_words
 from graphmill_models.tensors import Digest, Output, Shape, Tensor
 from graphmill_scheduler.http.admission import Claim
 from graphmill_scheduler.http.bodies import lists, outlines
@@ -129,7 +130,7 @@ def _convert(name: str, value: object, kind: type[Any]) -> Any:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise InvalidInput(f"input {name!r} is not a tensor: {error}") from None
+        raise InvalidInput(f"input {name!r} is not a tensor: {in_words(error)}") from None
 
 
 def _dtype(name: str, signature: Signature | None) -> str:

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from graphmill_models import limits
 from graphmill_models.api.routes import MSGPACK, ReplyT, RequestT, Route
 from graphmill_models.errors import InvalidInput
+from graphmill_models.patterns import in_words
 from graphmill_scheduler.commands import graphs
 from graphmill_scheduler.http.bodies import json_tensors, packed
 from graphmill_scheduler.http.exchanges import Exchange
@@ -81,7 +82,7 @@ def query(exchange: Exchange) -> dict[str, list[str]]:
 
 
 def unreadable(error: Exception) -> InvalidInput:
-    reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    reason = "it is nested too deeply" if isinstance(error, RecursionError) else in_words(error)
     return InvalidInput(f"bad request: {reason[:1000]}")
 
 

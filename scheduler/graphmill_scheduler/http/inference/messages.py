@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from graphmill_models.errors import InvalidInput
 from graphmill_models.ids import Text
 from graphmill_models.options import JobOptions
+from graphmill_models.patterns import matching
 from graphmill_models.tensors import ITEM_BYTES, Shape, Tensor, Tensors, byte_size
 from graphmill_scheduler.http.bodies import json_tensors, outlines
 from graphmill_scheduler.http.bodies.intake import TensorIntake
@@ -32,7 +33,7 @@ FIRST_PRIORITY = 1000
 """The job priority of the protocol's highest, 1. Each later level is one lower."""
 
 _Natural = Annotated[int, Meta(ge=0)]
-_Unicode = Annotated[str, Meta(pattern=r"^[^\ud800-\udfff]*$")]
+_Unicode = Annotated[str, matching(r"^[^\ud800-\udfff]*$", "valid Unicode, with no lone surrogate")]
 
 
 class _TensorParameters(Struct, frozen=True):
