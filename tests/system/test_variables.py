@@ -46,7 +46,7 @@ def test_other_values_under_one_name_are_a_conflict_with_three_ways_out(session)
         return {graph.name: graph.run(row(1))["output"].item() for graph in session.graphs()}
 
     session.add_graph("first", toys.scale(2.0))
-    with pytest.raises(graphmill.Conflict, match=r"'factor'.*\"keep\".*\"replace\".*prefix="):
+    with pytest.raises(graphmill.Conflict, match=r"'factor'.*prefix=.*\"keep\".*\"replace\""):
         session.add_graph("second", toys.scale(3.0))
     session.add_graph("apart", toys.scale(3.0), prefix="other.")
     session.add_graph("keeps", toys.scale(3.0), variables="keep")

@@ -33,9 +33,11 @@ _LEFT_IN_TRAINING = (
     "this graph has no optimizer, but was exported in training mode ({}), so an input's answer "
     "varies from job to job. For inference, call model.eval() before exporting it"
 )
+_RESETS = "which resets trained weights unless the upload's weights are the same as last time"
 _OLD_CODEC = (
     "this graph was first added from another place or revision, or with other labels, prompts or "
-    "tokenizer settings, and encode and decode still use those. Pass replace=True for the new ones"
+    "tokenizer settings, and encode and decode still use those. For the new ones pass "
+    f"replace=True, {_RESETS}"
 )
 _ONE_SEED = (
     "with a seed on the graph or its session, every step draws the same random numbers, such as "
@@ -120,7 +122,8 @@ def _already_there(
         other = " and ".join(part for part, same in parts.items() if not same)
         raise Conflict(
             f"the session already has a graph named {name!r}, with other {other}. "
-            "Pass replace=True to replace it, or choose another name"
+            "To keep both, choose another name, and give an unrelated model a prefix= too. "
+            f"Or pass replace=True, {_RESETS}"
         )
     return None
 

@@ -74,9 +74,10 @@ def plan(
         result.replaced |= repeated
     if clashes:
         raise Conflict(
-            f"the session already has other values for {globs.sample(clashes)}. Pass "
-            'variables="keep" to use the session\'s, variables="replace" to overwrite them, '
-            "or prefix= to keep the two models apart"
+            f"the session already has other values for {globs.sample(clashes)}. If this is "
+            f'another model, keep the two apart with prefix="{graph}.". If it is the same one, '
+            'pass variables="keep" to use the session\'s values, or variables="replace" to '
+            "overwrite them for every graph, trained or not"
         )
     if doubled := [name for name, n in Counter(result.bindings.values()).items() if n > 1]:
         raise InvalidGraph(

@@ -146,7 +146,7 @@ def test_a_wrapped_model_is_warned_that_it_shares_nothing(stage):
 def test_replacing_a_graph_switches_its_weights_between_two_jobs(stage):
     stage.add("g", {"w": 1.0})
     stage.submit("g")
-    with pytest.raises(Conflict, match=r"other weights.*replace=True"):
+    with pytest.raises(Conflict, match=r"other weights.*prefix=.*replace=True.*resets trained"):
         stage.add("g", {"w": 2.0})
     stage.add("g", {"w": 2.0}, replace=True, shape=(2, 1, 1, 1))
     stage.submit("g")
