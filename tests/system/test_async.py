@@ -68,6 +68,8 @@ def test_map_and_submit_all_take_plain_and_async_iterables(run):
 
     async def work(client, session, graph):
         group = await graph.submit_all(source(), "run")
+        assert await session.groups() == [group]
+        assert (await group.wait()).succeeded == 700
         streams = [graph.map(source()), graph.map(toys.rows(700)), group.results()]
         return [toys.values([result async for result in stream]) for stream in streams]
 

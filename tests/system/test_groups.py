@@ -1,13 +1,16 @@
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
 
 import graphmill
 from graphmill import Item
+from graphmill_models.api.jobs import ListGroups
 from tests.cluster import wait_until
 from tests.system import learners, toys
 from tests.system.toys import row
@@ -241,3 +244,39 @@ def test_writers_keep_their_order_across_requests(session):
     for index in range(20):
         totals.append(total := 2 * total + index % 2)
     assert toys.values(group.results()) == totals
+
+
+def test_a_sessions_groups_are_listed_by_name_across_pages(session, graph, monkeypatch):
+    monkeypatch.setattr("graphmill.api.sessions.ListGroups", partial(ListGroups, limit=2))
+    assert session.groups() == []
+    for size, name in enumerate("cab", 1):
+        graph.submit_all(toys.rows(size), name)
+    listed = [(group.name, group.snapshot.submitted) for group in session.groups()]
+    assert listed == [("a", 2), ("b", 3), ("c", 1)]
+
+
+def test_waiting_for_a_group_outlasts_its_jobs_and_raises_for_none_of_them(session, graph):
+    session.pause()
+    group = graph.submit_all([row(1), "no tensor", row(2)], "night")
+    with pytest.raises(TimeoutError, match="goes on"):
+        group.wait(0.05)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(group.wait)
+        session.resume()
+    assert (waiting.result().succeeded, waiting.result().failed) == (2, 1)
+    group.delete()
+    with pytest.raises(graphmill.NotFound):
+        group.wait()
+
+
+def test_a_group_that_its_client_left_unsealed_ends_only_when_cancelled(session, graph):
+    def rows():
+        yield row(1)
+        raise EOFError
+
+    with pytest.raises(EOFError):
+        graph.submit_all(rows(), "night")
+    with pytest.raises(TimeoutError, match="not sealed"):
+        session.group("night").wait(0)
+    session.group("night").cancel()
+    assert session.group("night").wait().sealed

@@ -3,10 +3,11 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Literal
 
 from graphmill.api.handles import Handle
-from graphmill.api.jobs import error_of
+from graphmill.api.jobs import error_of, poll_seconds
 from graphmill.requests.arguments import check_errors, checked
 from graphmill.transport.blobs import fetch
 from graphmill.transport.links import Link
@@ -14,7 +15,7 @@ from graphmill.transport.values import Arrays
 from graphmill_models import limits
 from graphmill_models.api import jobs as api
 from graphmill_models.api.basics import Empty
-from graphmill_models.errors import Error
+from graphmill_models.errors import Error, Unavailable
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +47,36 @@ class AsyncGroup(Handle):
 
     async def progress(self) -> api.GroupInfo:
         """How many jobs are `submitted`, `succeeded`, `failed` and `cancelled`."""
-        self.snapshot = info = await self._link.call(api.GET_GROUP, Empty(), **self._path)
+        self.snapshot = info = await self._link.call(
+            api.GET_GROUP, api.ReadProgress(), **self._path
+        )
         return info
+
+    async def wait(self, timeout: float | None = None) -> api.GroupInfo:
+        """Waits until it is sealed and its jobs have ended, in whatever way. Gives its progress.
+
+        Raises `TimeoutError` after `timeout` seconds, which leaves the jobs alone.
+        """
+        began = monotonic()
+        while True:
+            left = None if timeout is None else max(0.0, timeout - (monotonic() - began))
+            request = api.ReadProgress(poll_seconds(left))
+            try:
+                info = await self._link.call(api.GET_GROUP, request, patience=left, **self._path)
+            except Unavailable as error:
+                if timeout is None or monotonic() - began < timeout:
+                    raise
+                raise TimeoutError(
+                    f"no word of the group {self.name!r} within the timeout: {error}"
+                ) from None
+            self.snapshot = info
+            if info.ended:
+                return info
+            if timeout is not None and monotonic() - began >= timeout:
+                state = "goes on" if info.sealed else "is not sealed: its submit_all has not ended"
+                raise TimeoutError(
+                    f"the group {self.name!r} has not ended within the timeout, and {state}"
+                )
 
     async def entries(self, start: int = 0) -> AsyncGenerator[GroupEntry, None]:
         """Each job's note with its result or error, in order, waiting for those not yet ended."""

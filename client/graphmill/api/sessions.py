@@ -19,7 +19,7 @@ from graphmill_models import limits
 from graphmill_models.api import sessions as api
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.fleet import LIST_WORKERS
-from graphmill_models.api.jobs import GET_GROUP
+from graphmill_models.api.jobs import GET_GROUP, LIST_GROUPS, ListGroups, ReadProgress
 from graphmill_models.api.variables import EVENTS, CheckpointInfo, Close, Fork, ReadEvents
 from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_models.ids import check_name
@@ -116,8 +116,18 @@ class AsyncSession(Handle, VariableCommands):
     async def group(self, name: str) -> AsyncGroup:
         """The group that `submit_all` made under that name."""
         name = check_name("group", name)
-        info = await self._link.call(GET_GROUP, Empty(), session=self.name, group=name)
+        info = await self._link.call(GET_GROUP, ReadProgress(), session=self.name, group=name)
         return AsyncGroup(self._link, self.name, info)
+
+    async def groups(self) -> list[AsyncGroup]:
+        """All its groups, by name. Each one's `snapshot` is its progress."""
+        request, found = ListGroups(), []
+        while True:
+            page = await self._link.call(LIST_GROUPS, request, session=self.name)
+            found += [AsyncGroup(self._link, self.name, info) for info in page.groups]
+            if page.next is None:
+                return found
+            request.after = page.next
 
     async def fork(
         self, name: str, checkpoint: CheckpointInfo | str | None = None
@@ -202,7 +212,7 @@ class AsyncSession(Handle, VariableCommands):
         self.snapshot = await self._link.call(api.RESUME_SESSION, Empty(), session=self.name)
 
     async def close(self) -> None:
-        """Lets accepted jobs run_blocking, checkpoints, and frees the devices. Keeps all data."""
+        """Lets accepted jobs finish, checkpoints, and frees the devices. Keeps all data."""
         await self._command(Close(), wait=True)
         for subscription in self._subscriptions.copy():
             await subscription.catch_up()

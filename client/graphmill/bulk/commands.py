@@ -15,7 +15,7 @@ from graphmill.bulk.models import Model, load_model
 from graphmill.bulk.outputs import OutputWriter, Summary
 from graphmill.bulk.plans import RunArguments, RunPlan, make_plan
 from graphmill.bulk.progress import Reporter
-from graphmill.bulk.runs import Run, is_complete, start
+from graphmill.bulk.runs import Run, start
 from graphmill.files.arrays import Arrays
 from graphmill.files.inputs import Input, check_paths, open_input
 from graphmill.files.readers import ARRAY_FORMATS
@@ -131,7 +131,7 @@ def collect(
     if not isinstance(found, Run):
         write_job(found, destination, wait, decoder, reporter)
         return Summary()
-    if not wait and not is_complete(progress := found.group.progress()):
+    if not wait and not (progress := found.group.progress()).ended:
         raise Conflict(
             f"the run {name} has finished {found.rows_done(progress):,} of "
             f"{found.record.rows:,} rows. Add --wait to wait for the rest"
@@ -153,7 +153,7 @@ def cancel(client: graphmill.Client, name: str, delete: bool) -> str:
     if delete:
         found.session.delete()
         return f"Deleted the run {name} and its results"
-    if is_complete(progress := found.group.progress()) and not progress.cancelled:
+    if (progress := found.group.progress()).ended and not progress.cancelled:
         raise Conflict(f"the run {name} was not cancelled: it is complete. --delete removes it")
     found.group.cancel()
     return f"Cancelled the run {name}. `graphmill result {name}` gives the rows that had finished"

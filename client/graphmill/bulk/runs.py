@@ -70,7 +70,7 @@ class Run:
 
     def wait(self, reporter: Reporter) -> None:
         done, since, explained = -1, time.monotonic(), False
-        while not is_complete(progress := self.group.progress()):
+        while not (progress := self.group.progress()).ended:
             if (now := self.rows_done(progress)) != done:
                 done, since, explained = now, time.monotonic(), False
             elif not explained and time.monotonic() - since > STALL_SECONDS:
@@ -85,11 +85,6 @@ class Run:
             reporter.notify(f"Waiting for a worker to join {self.client.url}")
         elif not progress.sealed:
             reporter.notify("Some rows are not uploaded. If `graphmill run` stopped, run it again")
-
-
-def is_complete(progress: GroupInfo) -> bool:
-    ended = progress.succeeded + progress.failed + progress.cancelled
-    return progress.sealed and ended == progress.submitted
 
 
 def _session_name(name: str) -> str:

@@ -15,7 +15,8 @@ from graphmill_models.options import JobOptions, Rate, Seed
 from graphmill_models.tensors import Output, Tensor, Tensors, TensorSpec
 
 JOB = "/v1/jobs/{job}"
-GROUP = SESSION + "/groups/{group}"
+GROUPS = SESSION + "/groups"
+GROUP = GROUPS + "/{group}"
 
 
 class Item(Request, gc=False):
@@ -194,6 +195,27 @@ class GroupInfo(Struct):
     failed: int
     cancelled: int
 
+    @property
+    def ended(self) -> bool:
+        """It is sealed, and all its jobs have ended."""
+        return self.sealed and self.succeeded + self.failed + self.cancelled == self.submitted
+
+
+class ReadProgress(Request):
+    wait: Wait = 0
+    """How long the reply may wait for the group to be sealed, and all its jobs to end."""
+
+
+class ListGroups(Request):
+    after: Name | None = None
+    limit: PageSize = 1000
+
+
+class Groups(Struct):
+    groups: list[GroupInfo]
+    next: str | None
+    """The `after` of the next page."""
+
 
 class ReadGroup(Request):
     start: Serial = 0
@@ -236,7 +258,8 @@ CANCEL_MANY = Route("POST", "/v1/cancellations", Selection, Changed, "Cancel the
 RETRY = Route("POST", "/v1/retries", Retry, Accepted, "Submit failed or cancelled jobs anew")
 
 OPEN_GROUP = Route("PUT", GROUP, OpenGroup, GroupInfo, "Create a group, or find where it stopped")
-GET_GROUP = Route("GET", GROUP, Empty, GroupInfo, "Get a group's progress")
+LIST_GROUPS = Route("GET", GROUPS, ListGroups, Groups, "List a session's groups, by name")
+GET_GROUP = Route("GET", GROUP, ReadProgress, GroupInfo, "Get a group's progress, or await its end")
 SEAL_GROUP = Route("POST", GROUP + "/seal", SealGroup, GroupInfo, "Say that all its jobs are in")
 READ_GROUP = Route("GET", GROUP + "/results", ReadGroup, GroupResults, "Read results in order")
 READ_FINGERPRINTS = Route(

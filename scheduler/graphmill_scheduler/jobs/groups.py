@@ -7,6 +7,8 @@ from graphmill_models.api.jobs import (
     Fingerprints,
     GroupInfo,
     GroupResults,
+    Groups,
+    ListGroups,
     OpenGroup,
     ReadGroup,
     Result,
@@ -15,10 +17,10 @@ from graphmill_models.api.jobs import (
 from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.ids import check_name
 from graphmill_models.jobs import Status
-from graphmill_models.sql.tables import JOBS
+from graphmill_models.sql.tables import GROUPS, JOBS
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Graph, Group, Session
-from graphmill_scheduler.db.statements import Statement, given, param
+from graphmill_scheduler.db.statements import Query, Statement, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import fingerprints, results
 from graphmill_scheduler.sessions import sessions
@@ -29,6 +31,13 @@ IN_PLACES = and_(
 
 _PLACES = Statement(
     select(*JOBS.c["place", "id", "ended_at"]).where(IN_PLACES).order_by(JOBS.c.place)
+)
+_PAGE = Query(
+    Group,
+    select(GROUPS)
+    .where(given(GROUPS.c.session), GROUPS.c.name > param("after"))
+    .order_by(GROUPS.c.name)
+    .limit(param("limit")),
 )
 
 
@@ -89,6 +98,12 @@ def seal(tx: Transaction, tenant: str, session: str, name: str, size: int) -> Gr
 
 def describe(tx: Transaction, tenant: str, session: str, name: str) -> GroupInfo:
     return _info(find(tx, tenant, session, name))
+
+
+def listing(tx: Transaction, tenant: str, session: str, request: ListGroups) -> Groups:
+    owner = sessions.find(tx, tenant, session)
+    found = tx.select(_PAGE, session=owner.id, after=request.after or "", limit=request.limit)
+    return Groups(list(map(_info, found)), found[-1].name if len(found) == request.limit else None)
 
 
 def read(tx: Transaction, tenant: str, session: str, name: str, request: ReadGroup) -> GroupResults:

@@ -19,9 +19,22 @@ async def open_group(call: Exchange, request: api.OpenGroup) -> api.GroupInfo:
     return await call.write(groups.open, *_group(call), request)
 
 
+@endpoints.serve(api.LIST_GROUPS)
+async def list_groups(call: Exchange, request: api.ListGroups) -> api.Groups:
+    return await call.read(groups.listing, call.tenant, call.session, request)
+
+
 @endpoints.serve(api.GET_GROUP)
-async def get_group(call: Exchange, _: Empty) -> api.GroupInfo:
-    return await call.read(groups.describe, *_group(call))
+async def get_group(call: Exchange, request: api.ReadProgress) -> api.GroupInfo:
+    call.claim.rest()
+    return await call.services.waiters.follow(
+        "ended",
+        call.tenant,
+        call.session,
+        request.wait,
+        lambda: call.read(groups.describe, *_group(call)),
+        lambda group: group.ended,
+    )
 
 
 @endpoints.serve(api.SEAL_GROUP)
