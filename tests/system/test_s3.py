@@ -6,7 +6,7 @@ import socket
 import sqlite3
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import obstore
@@ -144,20 +144,22 @@ def test_only_a_large_download_is_redirected_and_its_url_only_reads_it(fleet, us
     assert [send(*request)[0] for request in misuses] == [403] * 4
 
 
-@pytest.mark.parametrize("size", [LARGE, LARGE - 1, LARGE + 1])
-def test_an_upload_of_another_size_or_hash_becomes_no_blob(fleet, user, data, size):
+def test_an_upload_of_another_hash_becomes_no_blob(fleet, user, data):
     ticket = begin(user, data)
-    assert send("PUT", ticket["url"], bytes(size))[0] == 200
+    assert send("PUT", ticket["url"], bytes(LARGE))[0] == 200
     reply = end(user, data, ticket)
     assert (reply.status, digest(data) in reply.json["error"]) == (400, True)
     assert (download(user, data).status, stored_bytes(fleet, user)) == (404, 0)
     wait_until(lambda: objects(fleet, data) == [], "the upload to be deleted")
 
 
-def test_right_bytes_that_were_announced_as_fewer_become_no_blob(fleet, user, data):
-    ticket = user.ok("POST", f"/v1/blobs/{digest(data)}/begin", {"size": limits.MIB + 1})
-    send("PUT", ticket["url"], data)
-    assert (end(user, data, ticket).status, download(user, data).status) == (400, 404)
+@pytest.mark.parametrize("announced", [LARGE - 1, LARGE + 1])
+def test_the_bucket_takes_only_the_size_that_was_announced(fleet, user, data, announced):
+    ticket = user.ok("POST", f"/v1/blobs/{digest(data)}/begin", {"size": announced})
+    with suppress(ConnectionError):  # It may refuse without reading the body.
+        assert send("PUT", ticket["url"], data)[0] == 403
+    assert objects(fleet, data) == []
+    assert end(user, data, ticket).json == {"state": "missing"}
 
 
 def test_a_url_that_is_still_valid_cannot_replace_a_blob(fleet, user, data):

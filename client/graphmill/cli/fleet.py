@@ -59,7 +59,7 @@ TENANT_COLUMNS: Columns[Any] = {
     "tenant": lambda tenant: tenant.name,
     "weight": lambda tenant: f"{tenant.weight:g}",
     "waiting": lambda tenant: f"{tenant.waiting:,} of {tenant.max_waiting:,}",
-    "stored": lambda tenant: f"{size_text(tenant.stored_bytes)} of {size_text(tenant.max_bytes)}",
+    "stored": lambda t: f"{size_text(t.stored_bytes + t.inline_bytes)} of {size_text(t.max_bytes)}",
     "device time": lambda tenant: duration(tenant.device_seconds),
     "workers": lambda tenant: "dedicated" if tenant.confined else "any",
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from time import monotonic
 
 import numpy as np
 
@@ -18,6 +19,8 @@ Reader = Callable[[], memoryview]
 _ASK_FIRST_BYTES = 4 * limits.MIB
 """Before uploading this much, it pays to ask which blobs the scheduler already has."""
 _PARALLEL_UPLOADS = 4
+_TRUST_SECONDS = 30.0
+"""An offer is then made again, since deleting a session frees its blobs even if they are held."""
 
 
 def to_tensor(array: Array, dtype: str, blobs: Blobs) -> Tensor:
@@ -50,8 +53,13 @@ async def upload_lazily(link: Link, readers: Mapping[str, Reader]) -> dict[str, 
     """Uploads those that the scheduler lacks, holding one in memory at a time."""
     digests = await link.offload(lambda: {name: digest(read()) for name, read in readers.items()})
     by_digest = {digests[name]: read for name, read in readers.items()}
-    for name in await _missing(link, list(by_digest)):
-        await link.upload(name, await link.offload(by_digest[name]))
+    unsent = list(by_digest)
+    while unsent:
+        asked, missing = monotonic(), await _missing(link, unsent)
+        for name in missing:
+            await link.upload(name, await link.offload(by_digest[name]))
+        slow = missing and monotonic() - asked > _TRUST_SECONDS
+        unsent = sorted(set(unsent) - set(missing)) if slow else []
     return digests
 
 

@@ -68,6 +68,8 @@ class TenantInfo(Struct):
     stored_bytes: int
     device_seconds: float
     confined: bool = False
+    inline_bytes: int = 0
+    """Inputs, notes and results in SQL. With the blobs' `stored_bytes`, they fill `max_bytes`."""
 
 
 class Tenants(Struct):

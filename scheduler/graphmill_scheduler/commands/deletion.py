@@ -3,13 +3,13 @@
 from sqlalchemy import delete, select
 
 from graphmill_models.sql import tables
-from graphmill_models.sql.tables import JOBS, REVISIONS, SESSIONS, TASKS
+from graphmill_models.sql.tables import JOBS, MANIFESTS, REVISIONS, SESSIONS, TASKS
 from graphmill_scheduler.db.rows import Ending, Session, Task
 from graphmill_scheduler.db.statements import Query, Statement, among, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import chains, endings, results, retention, transitions
-from graphmill_scheduler.sessions import definitions, sessions
-from graphmill_scheduler.tenants import blobs
+from graphmill_scheduler.sessions import definitions, manifests, sessions
+from graphmill_scheduler.tenants import blobs, inline
 
 _TASKS = Query(Task, select(TASKS).where(given(TASKS.c.session)))
 _DELETED = Query(Session, select(SESSIONS).where(SESSIONS.c.state == "deleted").limit(16))
@@ -24,10 +24,13 @@ _REVISIONS = Statement(select(REVISIONS.c.id).where(given(REVISIONS.c.session)))
 _FIND_AND_DROP_BLOB_OWNERS = [
     (
         Statement(select(table.c.id).where(given(table.c.session)).limit(param("limit"))),
-        Statement(delete(table).where(among(table.c.id, "ids"))),
+        inline.dropping(table, among(table.c.id, "ids")),
     )
-    for table in (tables.MANIFESTS, tables.LOG, tables.EVENTS)
+    for table in (tables.LOG, tables.EVENTS, tables.DRAFTS)
 ]
+_MANIFESTS = Statement(
+    select(MANIFESTS.c.id).where(given(MANIFESTS.c.session)).limit(param("limit"))
+)
 _DROP_THE_REST = [
     Statement(delete(table).where(given(table.c.session)))
     for table in (
@@ -61,12 +64,18 @@ def purge(tx: Transaction, limit: int) -> int:
         count += _purge_jobs(tx, session, limit - count)
         for find, drop in _FIND_AND_DROP_BLOB_OWNERS:
             owners = tx.column(find, session=session.id, limit=limit - count)
-            tx.run(drop, ids=owners)
+            inline.drop(tx, drop, ids=owners)
+            blobs.end_holds(tx, owners)
             blobs.release(tx, owners)
             count += len(owners)
-        if count == limit:
+        saved = tx.column(_MANIFESTS, session=session.id, limit=limit - count)
+        blobs.end_holds(tx, saved)
+        manifests.drop(tx, saved)
+        if (count := count + len(saved)) == limit:
             break
-        definitions.drop(tx, tx.column(_REVISIONS, session=session.id))
+        revisions = tx.column(_REVISIONS, session=session.id)
+        blobs.end_holds(tx, revisions)
+        definitions.drop(tx, revisions)
         for drop in _DROP_THE_REST:
             tx.run(drop, session=session.id)
         tx.changed_sessions.discard(session.id)
@@ -81,6 +90,7 @@ def _purge_jobs(tx: Transaction, session: Session, limit: int) -> int:
     needed_elsewhere = [j for j in results.jobs(tx, numbers) if j.chained and not cursors[j.id]]
     endings.end(tx, chains.feed(tx, [Ending.cancelled(job) for job in needed_elsewhere]))
     chains.unlink(tx, numbers)
+    blobs.end_holds(tx, [*numbers, *filter(None, cursors.values())])
     retention.drop_tensors(tx, cursors)
     retention.drop_jobs(tx, numbers)
     return len(numbers)

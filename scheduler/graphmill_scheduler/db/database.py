@@ -6,21 +6,26 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from graphmill_models.errors import Unavailable
+from graphmill_models import limits
+from graphmill_models.errors import StorageFull, Unavailable
 from graphmill_models.sql import schema
 from graphmill_models.sql.tables import CLOCK
 from graphmill_scheduler.db.engines import check_suitable, driver_of, open_engine
+from graphmill_scheduler.db.headroom import NEW_WORK_BYTES, Headroom
 from graphmill_scheduler.db.statements import Statement, param
 from graphmill_scheduler.db.transactions import Transaction
 
 T = TypeVar("T")
 
 _CHANNEL = "graphmill"
+_FULL_SECONDS = 10.0
+_READY_BYTES = 8 * limits.MIB
 _MIGRATION_LOCK = 0x67726170
 
 _FLEET = Statement(sa.select(CLOCK.c.fleet))
@@ -55,12 +60,20 @@ class Database:
         self.sqlite = self._driver.sqlite
         self._name = secrets.token_hex(8)
         self._memo: OrderedDict[int, Any] = OrderedDict()
+        path = self._engine.url.database if self.sqlite else None
+        self._headroom = Headroom(Path(path).resolve()) if path else None
+        self._short_of_room, self._full_until = False, 0.0
         with self._reachable():
             check_suitable(url)
             if migrate:
                 self._migrate()
         self.fleet: str = self.read(lambda tx: tx.value(_FLEET))
         """A random name for this database, the same for every scheduler on it."""
+
+    @property
+    def full(self) -> bool:
+        """Whether its disk has no room for new work. Of PostgreSQL's, only failed writes tell."""
+        return self._short_of_room or time.monotonic() < self._full_until
 
     @contextmanager
     def writing(self, savepoints: bool) -> Iterator[Transaction]:
@@ -113,7 +126,11 @@ class Database:
             sql, bind = clock.compiled(self._driver.dialect)
             cursor.execute(sql, bind({"now": time.time()}))
             [(serial, now)] = cursor.fetchall()
-            yield Transaction(self._driver, cursor, now, serial, self._memo, savepoints)
+            tx = Transaction(self._driver, cursor, now, serial, self._memo, savepoints)
+            if mode == "write" and self._headroom:
+                tx.disk_room = self._headroom.measure(cursor)
+                self._short_of_room = tx.disk_room < NEW_WORK_BYTES + _READY_BYTES
+            yield tx
             cursor.execute("COMMIT")
 
     @contextmanager
@@ -139,6 +156,9 @@ class Database:
             if not self.sqlite:
                 self.close()
             reason = str(getattr(error, "orig", error)).partition("\n")[0]
+            if self._driver.is_full(error):
+                self._full_until = time.monotonic() + _FULL_SECONDS
+                raise StorageFull(f"the database's disk is full: {reason}") from error
             raise Unavailable(f"the database cannot be used: {reason}") from error
 
     def _migrate(self) -> None:

@@ -81,6 +81,12 @@ class Driver:
         # The server gave no code, so either it was not reached or psycopg refused a value.
         return type(error).__name__ not in ("DataError", "ProgrammingError")
 
+    def is_full(self, error: Exception) -> bool:
+        error = getattr(error, "orig", error)
+        if self.sqlite:
+            return getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
+        return getattr(error, "sqlstate", None) == "53100"
+
 
 def driver_of(engine: sa.Engine) -> Driver:
     sqlite = engine.name == "sqlite"

@@ -31,6 +31,8 @@ class Tenant(Row):
     max_bytes: int = 1024 * limits.GIB
     waiting: int = 0
     stored_bytes: int = 0
+    inline_bytes: int = 0
+    """What it keeps in SQL, where `stored_bytes` is its blobs."""
     device_seconds: float = 0.0
     used: float = 0.0
     """Device seconds over weight, running tasks included. The lowest is served first."""

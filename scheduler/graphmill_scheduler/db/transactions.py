@@ -9,6 +9,7 @@ A statement therefore sees all that the transaction has done, and no caller ever
 not work the other way: a row in memory does not see an UPDATE of its table.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
@@ -18,10 +19,11 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from graphmill_models.errors import Error, InvalidInput
+from graphmill_models.errors import Error, InvalidInput, StorageFull
 from graphmill_models.sql.tables import CLOCK
 from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.db.engines import Driver
+from graphmill_scheduler.db.headroom import NEW_WORK_BYTES
 from graphmill_scheduler.db.held import HeldRows, Values
 from graphmill_scheduler.db.rows import Row
 from graphmill_scheduler.db.statements import Query, Statement, given, param, params
@@ -55,6 +57,8 @@ class Transaction:
         """The last one that an earlier transaction gave out."""
         self.memo = memo
         """What `definitions` has already read; it outlives the transaction."""
+        self.disk_room = math.inf
+        """How many more bytes the database may take, where that is known."""
         self.effects = Effects()
         self.changed_sessions: set[int] = set()
         """Those whose next step may have changed."""
@@ -82,6 +86,12 @@ class Transaction:
             self._shared[key] = make()
         found: T = self._shared[key]
         return found
+
+    def check_disk(self, size: int, *, new_work: bool) -> None:
+        """Refuses to add bytes that would leave no room for deleting."""
+        # Each is written twice: to the log, and to the database.
+        if self.disk_room < 2 * size + new_work * NEW_WORK_BYTES:
+            raise StorageFull("the database's disk is full. Delete a session, or make room on it")
 
     # Statements
 

@@ -32,6 +32,7 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     task = tx.get(Task, number)
     if task is None or task.worker != worker:
         return _was_accepted(tx, worker, number, report)
+    tx.check_disk(0, new_work=False)
     session, holder = tx.need(Session, task.session), tx.need(Worker, worker)
     if holder.tenant:
         report = _with_possible_times(report, tx.now - task.leased_at)

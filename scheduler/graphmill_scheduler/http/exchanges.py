@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
 from graphmill_models import limits
-from graphmill_models.errors import Failure, InvalidInput, NotFound, Unavailable
+from graphmill_models.errors import Failure, InvalidInput, NotFound, StorageFull, Unavailable
 from graphmill_models.ids import check_name
 from graphmill_models.settings import SchedulerSettings
 from graphmill_scheduler.http.access import Authenticator, Caller
@@ -51,6 +51,8 @@ class Services:
         """The broker has no say, as jobs are accepted while it is down."""
         if self.waiters.closed:
             raise Unavailable("the scheduler is stopping")
+        if self.commits.disk_is_full:
+            raise StorageFull("the database's disk is full")
         try:
             await asyncio.wait_for(self.commits.read(lambda tx: None), _READY_SECONDS)
         except (Unavailable, TimeoutError):

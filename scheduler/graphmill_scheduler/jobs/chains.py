@@ -9,7 +9,7 @@ from collections import defaultdict
 from msgspec.structs import asdict, replace
 from sqlalchemy import and_, delete, exists, func, select, update
 
-from graphmill_models.api.protocol import Outcome
+from graphmill_models.api.protocol import Outcome, Work
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.validation import NAME_LENGTH
 from graphmill_models.ids import job_id
@@ -20,7 +20,7 @@ from graphmill_models.sql.tables import (
     LINKS,
 )
 from graphmill_models.tensors import Output, Tensor
-from graphmill_scheduler.db.packing import pack
+from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Ending, Job, Session
 from graphmill_scheduler.db.statements import Statement, among, given, param, params
 from graphmill_scheduler.db.transactions import Transaction
@@ -28,7 +28,7 @@ from graphmill_scheduler.jobs import results
 from graphmill_scheduler.jobs.queues import UNENDED
 from graphmill_scheduler.policy.inputs import InputChecker
 from graphmill_scheduler.sessions import definitions
-from graphmill_scheduler.tenants import blobs, chores
+from graphmill_scheduler.tenants import blobs, chores, inline
 from graphmill_scheduler.tenants.chores import Chore
 
 _BYTES_A_ROW = 1024
@@ -189,13 +189,16 @@ def _supply(tx: Transaction, job: Job, source: Feed, outputs: dict[str, str]) ->
         if output not in source.outcome.outputs:
             raise InvalidInput(_no_output(origin, list(source.outcome.outputs)))
         supplied[name] = replace(source.outcome.outputs[output], origin=origin)
-    work = results.works(tx, [job.id])[job.id]
+    before = results.bodies(tx, [job.id])[job.id]
+    work = unpack(Work, before)
     work.inputs |= supplied
     complete = not needed_by(tx, [job.id])
     definition = definitions.of(tx, job.revision) if complete and job.revision else None
     size = InputChecker(definition).measure(work.inputs)
-    tx.run(_SET_INPUTS, job=job.id, body=pack(work))
-    blobs.keep(tx, tx.need(Session, job.session).tenant, job.id, supplied.values())
+    tenant, body = tx.need(Session, job.session).tenant, pack(work)
+    tx.run(_SET_INPUTS, job=job.id, body=body)
+    inline.charge(tx, tenant, len(body) - len(before))
+    blobs.keep(tx, tenant, job.id, supplied.values())
     tx.run(_NOTE_SUPPLIED, **asdict(size), id=job.id, supplied=len(supplied), worker=source.worker)
     tx.changed_sessions.add(job.session)
 

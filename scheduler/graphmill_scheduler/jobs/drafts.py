@@ -9,7 +9,7 @@ It may be far too long for one commit, so its submit has three stages:
 """
 
 from msgspec import Struct
-from sqlalchemy import delete, exists, func, select, update
+from sqlalchemy import exists, func, select, update
 
 from graphmill_models.api.jobs import ExtendDraft, Item, Submit
 from graphmill_models.errors import Conflict, InvalidInput
@@ -24,7 +24,7 @@ from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import keys, transitions
 from graphmill_scheduler.jobs.submissions import Intake
 from graphmill_scheduler.sessions import sessions
-from graphmill_scheduler.tenants import blobs, chores
+from graphmill_scheduler.tenants import blobs, chores, inline
 from graphmill_scheduler.tenants.chores import Chore
 
 KEEP_SECONDS = 3600.0
@@ -47,7 +47,7 @@ _JOBS_OF_PART = Statement(select(DRAFTS.c.jobs).where(given(DRAFTS.c.id)))
 _NOTE_JOBS = Statement(
     update(DRAFTS).where(given(DRAFTS.c.id)).values(params("jobs", "submit", "sent_at", "body"))
 )
-_DROP = Statement(delete(DRAFTS).where(given(DRAFTS.c.id)))
+_DROP = inline.dropping(DRAFTS, given(DRAFTS.c.id))
 _ABANDONED = Statement(
     select(*DRAFTS.c["session", "name"])
     .where(~exists().where(SESSIONS.c.id == DRAFTS.c.session, SESSIONS.c.reserved > 0))
@@ -123,7 +123,7 @@ def admit(tx: Transaction, chore: Admit) -> None:
     """Turns the next part into jobs."""
     if (session := tx.get(Session, chore.session)) is None or session.state == "deleted":
         return
-    number, items = _items(tx, session, chore.name, chore.start)
+    number, items = _take(tx, session, chore.name, chore.start)
     graph = sessions.find_graph(tx, session, chore.graph)
     transitions.reserve(tx, session, -len(items))
     made = Intake(tx, session, graph, chore.options, reserved=True).accept(items, first=chore.start)
@@ -168,7 +168,7 @@ def _rehearse(
 ) -> Rehearsal:
     items, newest = request.items, tx.serial
     if done.items < request.start:
-        _, items = _items(tx, session, request.draft or "", done.items)
+        _, items = _take(tx, session, request.draft or "", done.items)
     for item in items:
         if item.key and done.keyed.setdefault(item.key, own := hash(pack(item))) != own:
             raise Conflict(f"the key {item.key!r} was already used for a different job")
@@ -202,9 +202,11 @@ def _store(
     items: list[Item],
     submit: str | None = None,
 ) -> None:
-    number = tx.next_serial()
+    number, body = tx.next_serial(), pack(items)
+    transitions.check_room(tx, session.tenant, 0, len(body))
+    inline.charge(tx, session.tenant, len(body))
     place = {"session": session.id, "name": name, "start": start, "size": len(items)}
-    tx.put(DRAFTS, id=number, **place, submit=submit, sent_at=tx.now, body=pack(items))
+    tx.put(DRAFTS, id=number, **place, submit=submit, sent_at=tx.now, body=body)
     inputs = (value for item in items for value in item.inputs.values())
     blobs.keep(tx, session.tenant, number, (value for value in inputs if type(value) is Tensor))
 
@@ -213,12 +215,12 @@ def _last(tx: Transaction, session: int, name: str) -> _Part | None:
     return next(iter(tx.select(_LAST, session=session, name=name)), None)
 
 
-def _items(tx: Transaction, session: Session, name: str, start: int) -> tuple[int, list[Item]]:
-    """A part's id, and its items."""
+def _take(tx: Transaction, session: Session, name: str, start: int) -> tuple[int, list[Item]]:
+    """A part's id, and its items. Its bytes stop counting, since its jobs' are about to."""
     [(number, body)] = tx.tuples(_BODY, session=session.id, name=name, start=start)
+    inline.charge(tx, session.tenant, -len(body))
     return number, unpack(list[Item], body)
 
 
 def _drop(tx: Transaction, part: _Part) -> None:
-    tx.run(_DROP, id=part.id)
-    blobs.release(tx, [part.id])
+    blobs.release(tx, inline.drop(tx, _DROP, id=part.id))

@@ -7,7 +7,7 @@ from graphmill_scheduler.db.rows import Ending, Revision, Session
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import chains, results, transitions
 from graphmill_scheduler.sessions import sessions
-from graphmill_scheduler.tenants import blobs
+from graphmill_scheduler.tenants import blobs, inline
 
 
 def end(tx: Transaction, endings: list[Ending]) -> None:
@@ -25,7 +25,9 @@ def _store(
     tx: Transaction, endings: list[Ending], cursors: range, owners: dict[int, Session]
 ) -> None:
     # The key refuses a second outcome, whatever else goes wrong.
-    tx.put_many(OUTCOMES, [{"job": e.job.id, "body": pack(e.outcome)} for e in endings])
+    packed = [(ending.job, pack(ending.outcome)) for ending in endings]
+    tx.put_many(OUTCOMES, [{"job": job.id, "body": body} for job, body in packed])
+    inline.charge_each(tx, ((owners[job.session].tenant, len(body)) for job, body in packed))
     # Other jobs keep their inputs, so that they can be retried.
     results.drop_inputs(tx, [e.job.id for e in endings if e.outcome.status == "succeeded"])
     for ending, cursor in zip(endings, cursors, strict=True):

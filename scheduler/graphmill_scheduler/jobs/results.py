@@ -8,7 +8,6 @@ from typing import Any
 from sqlalchemy import (
     ColumnElement,
     and_,
-    delete,
     func,
     select,
 )
@@ -29,7 +28,7 @@ from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.rows import Job, Session
 from graphmill_scheduler.db.statements import Query, Statement, among, given
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.tenants import blobs
+from graphmill_scheduler.tenants import blobs, inline
 
 REPLY_BYTES = 32 * limits.MIB
 
@@ -45,7 +44,7 @@ _JOB = Query(Job, select(JOBS).where(given(JOBS.c.id)))
 _JOBS = Query(Job, select(JOBS).where(among(JOBS.c.id, "ids")))
 _ENDED_AT = Statement(select(*JOBS.c["id", "ended_at"]).where(among(JOBS.c.id, "ids"), VISIBLE))
 _INPUTS = Statement(select(*INPUTS.c["job", "body"]).where(among(INPUTS.c.job, "ids")))
-_DROP_INPUTS = Statement(delete(INPUTS).where(among(INPUTS.c.job, "ids")))
+_DROP_INPUTS = inline.dropping(INPUTS, among(INPUTS.c.job, "ids"))
 _OUTCOME = Statement(select(OUTCOMES.c.body).where(given(OUTCOMES.c.job)))
 
 _results = select(JOBS.c.id).select_from(WITH_OUTCOMES).where(among(JOBS.c.id, "ids"))
@@ -86,7 +85,7 @@ def works(tx: Transaction, numbers: list[int]) -> dict[int, Work]:
 
 
 def drop_inputs(tx: Transaction, numbers: list[int]) -> None:
-    tx.run(_DROP_INPUTS, ids=numbers)
+    inline.drop(tx, _DROP_INPUTS, ids=numbers)
     blobs.release(tx, numbers)
 
 

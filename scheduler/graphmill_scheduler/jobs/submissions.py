@@ -210,8 +210,9 @@ class Intake:
         template = JobTemplate(
             kind, self._options, revision_id, writes, group=group, reserved=self._reserved
         )
+        if not self._reserved:
+            transitions.check_room(tx, self._session.tenant, len(jobs), transitions.inline_size(jobs))
         if last:
-            transitions.check_room(tx, self._session.tenant, len(jobs))
             tx.past_refusing()
         transitions.admit(tx, self._session, template, jobs)
         self._end_or_link(jobs)

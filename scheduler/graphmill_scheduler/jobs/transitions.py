@@ -22,6 +22,7 @@ from graphmill_scheduler.db.rows import Ending, Group, Job, Revision, Session, T
 from graphmill_scheduler.db.statements import Statement, among, param, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.policy.inputs import JobSize
+from graphmill_scheduler.tenants import inline
 
 LEGAL: dict[str, set[str]] = {
     "new": {"queued"},
@@ -92,13 +93,21 @@ class NewJob(Struct, gc=False):
     """An earlier job of its stream has not ended."""
 
 
-def check_room(tx: Transaction, tenant_name: str, count: int) -> None:
+def check_room(tx: Transaction, tenant_name: str, count: int, size: int = 0) -> None:
+    """For so many more jobs, which put `size` bytes in SQL."""
     tenant = tx.need(Tenant, tenant_name)
     if tenant.waiting + count > tenant.max_waiting:
         raise Overloaded(
             f"the tenant {tenant.name!r} may have {tenant.max_waiting} jobs waiting and has "
             f"{tenant.waiting}; {count} more do not fit"
         )
+    if size:
+        inline.check_quota(tenant, size)
+        tx.check_disk(size, new_work=True)
+
+
+def inline_size(jobs: list[NewJob]) -> int:
+    return sum(len(job.body or b"") + len(job.note or b"") for job in jobs)
 
 
 def reserve(tx: Transaction, session: Session, count: int) -> None:
@@ -112,6 +121,7 @@ def admit(tx: Transaction, session: Session, template: JobTemplate, jobs: list[N
     options = template.options
     if not (template.internal or template.reserved):
         check_room(tx, session.tenant, len(jobs))
+    inline.charge(tx, session.tenant, inline_size(jobs))
     _move(tx, len(jobs), "new", "queued", session.id, template.revision)
     shared = {
         "session": session.id,

@@ -83,6 +83,10 @@ class Commits:
         self._writer = threading.Thread(target=self._write_groups, name="writer", daemon=True)
         self._writer.start()
 
+    @property
+    def disk_is_full(self) -> bool:
+        return self._database.full
+
     def write(
         self, change: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> asyncio.Future[T]:
@@ -112,7 +116,7 @@ class Commits:
             except Unavailable as error:
                 self.failed_at = time.monotonic()
                 # An exception gathers a traceback as it is raised, so each request gets its own.
-                wake([Unavailable(str(error)) for _ in group], Effects())
+                wake([type(error)(str(error)) for _ in group], Effects())
             except Exception as error:
                 wake([error] * len(group), Effects())
 

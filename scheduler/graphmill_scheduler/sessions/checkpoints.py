@@ -1,6 +1,6 @@
 """The log of unsaved writes, and the checkpoints that cut it short."""
 
-from sqlalchemy import delete, select
+from sqlalchemy import select
 
 from graphmill_models.api.protocol import LoggedWrite, Save
 from graphmill_models.api.variables import CheckpointInfo, Checkpoints, Values
@@ -12,7 +12,7 @@ from graphmill_scheduler.db.statements import Query, Statement, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.sessions import definitions, events, manifests, sessions, variables
 from graphmill_scheduler.sessions.manifests import Manifest
-from graphmill_scheduler.tenants import blobs
+from graphmill_scheduler.tenants import blobs, inline
 
 AUTOMATIC_KEPT = 3
 REPLAY_ATTEMPTS = 3
@@ -20,9 +20,7 @@ REPLAY_ATTEMPTS = 3
 _LOG = Statement(select(LOG.c.body).where(given(LOG.c.session)).order_by(LOG.c.job))
 _LOGGED_WRITE = Statement(select(LOG.c.job).where(given(LOG.c.session, LOG.c.job)))
 _LOGGED_REVISIONS = Statement(select(LOG.c.revision).where(given(LOG.c.session)).distinct())
-_TRUNCATE = Statement(
-    delete(LOG).where(given(LOG.c.session), LOG.c.job <= param("write_id")).returning(LOG.c.id)
-)
+_TRUNCATE = inline.dropping(LOG, given(LOG.c.session), LOG.c.job <= param("write_id"))
 _OVERDUE = Query(
     Session,
     select(SESSIONS)
@@ -43,14 +41,10 @@ _CHECKPOINTS = Statement(
 
 def append(tx: Transaction, session: Session, entry: LoggedWrite) -> None:
     """A writer has succeeded, and is now the session's last write."""
-    number = tx.next_serial()
+    number, body = tx.next_serial(), pack(entry)
+    inline.charge(tx, session.tenant, len(body))
     tx.put(
-        LOG,
-        id=number,
-        session=session.id,
-        job=entry.work.id,
-        revision=entry.revision,
-        body=pack(entry),
+        LOG, id=number, session=session.id, job=entry.work.id, revision=entry.revision, body=body
     )
     blobs.keep(tx, session.tenant, number, entry.work.inputs.values())
     session.version += 1
@@ -80,7 +74,7 @@ def mark_overdue(tx: Transaction, seconds: float) -> None:
 
 
 def truncate(tx: Transaction, session: Session, write_id: int) -> None:
-    dropped = tx.column(_TRUNCATE, session=session.id, write_id=write_id)
+    dropped = inline.drop(tx, _TRUNCATE, session=session.id, write_id=write_id)
     blobs.release(tx, dropped)
     session.saved_write = write_id
     session.unsaved -= len(dropped)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from msgspec.structs import asdict
-from sqlalchemy import and_, delete, exists, func, or_, select
+from sqlalchemy import and_, exists, func, or_, select
 
 from graphmill_models import limits
 from graphmill_models.api.variables import Event, Events, ReadSummaries
@@ -14,7 +14,7 @@ from graphmill_scheduler.db.rows import Session
 from graphmill_scheduler.db.statements import Statement, among, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.sessions import sessions
-from graphmill_scheduler.tenants import blobs, chores
+from graphmill_scheduler.tenants import blobs, chores, inline
 from graphmill_scheduler.tenants.chores import Chore
 
 _is_summary = EVENTS.c.kind == "summary"
@@ -43,7 +43,7 @@ _OLD_SUMMARIES = Statement(
     .order_by(EVENTS.c.step)
     .limit(param("limit"))
 )
-_DROP = Statement(delete(EVENTS).where(among(EVENTS.c.id, "ids")))
+_DROP = inline.dropping(EVENTS, among(EVENTS.c.id, "ids"))
 
 
 class DropSummaries(Chore):
@@ -59,6 +59,7 @@ def record(
     number = tx.next_serial()
     body = pack(values)
     tx.put(EVENTS, id=number, session=session.id, kind=kind, name=name, step=step, body=body)
+    inline.charge(tx, session.tenant, len(body))
     blobs.keep(tx, session.tenant, number, values.values())
     tx.effects.announced.add((session.tenant, session.name or ""))
 
@@ -66,7 +67,7 @@ def record(
 def drop_summaries(tx: Transaction, tenant: str, chore: DropSummaries) -> None:
     limit = chores.allowance(tx, tenant)
     page = tx.column(_OLD_SUMMARIES, **asdict(chore), limit=limit)
-    tx.run(_DROP, ids=page)
+    inline.drop(tx, _DROP, ids=page)
     blobs.release(tx, page)
     chores.spend(tx, tenant, len(page))
     if len(page) == limit:

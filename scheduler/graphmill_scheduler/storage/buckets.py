@@ -18,6 +18,7 @@ from obstore.store import S3Store
 from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
 from graphmill_models.logs import redact
+from graphmill_scheduler.storage.signatures import with_length
 from graphmill_scheduler.storage.streams import joined
 
 if TYPE_CHECKING:
@@ -79,6 +80,12 @@ class Bucket:
         with _as_os_errors():
             lifetime = timedelta(seconds=seconds)
             return await obstore.sign_async(self._store, method, location, lifetime)
+
+    async def sign_upload(self, location: str, size: int, seconds: float) -> str | None:
+        """A role's secret stays inside obstore, so this takes keys."""
+        if not (secret := os.environ.get("AWS_SECRET_ACCESS_KEY")):
+            return None
+        return with_length(await self.sign("PUT", location, seconds), size, secret)
 
 
 def _client_options() -> "ClientConfig":

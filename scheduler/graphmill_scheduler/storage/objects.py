@@ -37,6 +37,9 @@ class Signing(Objects, Protocol):
     async def sign(self, method: Literal["GET", "PUT"], location: str, seconds: float) -> str:
         """A URL that lets whoever holds it make that request, any number of times."""
 
+    async def sign_upload(self, location: str, size: int, seconds: float) -> str | None:
+        """A URL for a PUT of exactly that size. None if the storage cannot be held to it."""
+
     async def size(self, location: str) -> int: ...
 
     async def copy(self, source: str, location: str) -> None:

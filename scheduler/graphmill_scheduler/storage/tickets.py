@@ -1,13 +1,13 @@
 """Presigned URLs, by which large blobs move between a bucket and its users without the scheduler.
 
-Such a URL can be used again, and for any bytes. So no URL ever writes to a blob's location: an
-upload lands apart, the bucket copies it, and it is the copy that is checked and kept.
+Such a URL can be used again, for any bytes of its size. So no URL ever writes to a blob's location:
+an upload lands apart, the bucket copies it, and it is the copy that is checked and kept.
 """
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Literal
 
 from graphmill_models import limits
 from graphmill_models.api.blobs import Ticket, UploadState
@@ -36,7 +36,8 @@ class Tickets:
         stored = await self._commits.read(blobs.locate, tenant, digest)
         if stored.size <= limits.DIRECT_BYTES:
             return None
-        return await _sign(self._bucket, "GET", stored.location)
+        with _signing():
+            return await self._bucket.sign("GET", stored.location, URL_SECONDS)
 
     async def begin_upload(self, tenant: str, digest: Digest, size: int, metered: bool) -> Ticket:
         if self._bucket is None or not limits.DIRECT_BYTES < size <= limits.DIRECT_UPLOAD_BYTES:
@@ -44,7 +45,15 @@ class Tickets:
         # A damaged copy must neither fill the quota nor pass for this upload if it never arrives.
         await self._keeper.check(tenant, [digest])
         upload = await self._commits.write(blobs.expect, tenant, digest, size, metered)
-        return Ticket(await _sign(self._bucket, "PUT", blobs.incoming(digest, upload)), upload)
+        location = blobs.incoming(digest, upload)
+        with _signing():
+            if url := await self._bucket.sign_upload(location, size, URL_SECONDS):
+                return Ticket(url, upload)
+            if not metered:
+                return Ticket(await self._bucket.sign("PUT", location, URL_SECONDS), upload)
+        # A URL of no fixed size would be a way round the quota.
+        await self._commits.write(blobs.dismiss, tenant, location)
+        return Ticket()
 
     async def end_upload(self, tenant: str, digest: Digest, upload: str) -> UploadState:
         """Checking may outlast a request, so it goes on meanwhile, and a repeat joins it."""
@@ -98,8 +107,9 @@ def _check_size(sent: blobs.Blob, size: int) -> None:
         raise InvalidInput(f"expected {sent.size} bytes for the blob {sent.digest}; got {size}")
 
 
-async def _sign(bucket: Signing, method: Literal["GET", "PUT"], location: str) -> str:
+@contextmanager
+def _signing() -> Iterator[None]:
     try:
-        return await bucket.sign(method, location, URL_SECONDS)
+        yield
     except OSError as error:
         raise Unavailable(f"the scheduler cannot sign a URL for the blob: {error}") from None

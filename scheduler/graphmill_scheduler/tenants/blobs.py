@@ -12,8 +12,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import and_, case, delete, exists, select, update
 
-from graphmill_models.errors import InvalidInput, NotFound, Overloaded
-from graphmill_models.limits import size_text
+from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_models.sql.tables import (
     BLOBS,
     REFS,
@@ -28,7 +27,7 @@ from graphmill_scheduler.db.statements import (
     param,
 )
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.tenants import tenants
+from graphmill_scheduler.tenants import inline, tenants
 
 HOLD_SECONDS = 3600.0
 """How long an upload waits for something to refer to it."""
@@ -76,6 +75,8 @@ _LINGER = Statement(
         due=case((BLOBS.c.offered_until > param("due"), BLOBS.c.offered_until), else_=param("due"))
     )
 )
+_REFERRED_TO = Statement(select(*REFS.c["tenant", "digest"]).where(among(REFS.c.owner, "owners")))
+_END_HOLD = Statement(update(BLOBS).where(_by_digest).values(offered_until=0.0))
 _DISCARD = Statement(delete(BLOBS).where(_here).returning(BLOBS.c.tenant, BLOBS.c.size))
 _REFER = insert_if_absent(REFS)
 _RELEASE = Statement(
@@ -145,15 +146,11 @@ def dismiss(tx: Transaction, tenant: str, location: str) -> None:
 
 
 def _insert(tx: Transaction, blob: Blob, metered: bool) -> None:
-    tenant, size = blob.tenant, blob.size
-    account = tenants.ensure(tx, tenant)
-    if metered and account.stored_bytes + size > account.max_bytes:
-        raise Overloaded(
-            f"the tenant {tenant!r} may store {size_text(account.max_bytes)} and has "
-            f"{size_text(account.stored_bytes)}; {size_text(size)} more does not fit",
-            retry_after=30,
-        )
-    account.stored_bytes += size
+    account = tenants.ensure(tx, blob.tenant)
+    tx.check_disk(0, new_work=metered)
+    if metered:
+        inline.check_quota(account, blob.size)
+    account.stored_bytes += blob.size
     tx.put(BLOBS, **asdict(blob), ready=False, offered_until=0.0, due=tx.now + HOLD_SECONDS)
 
 
@@ -208,6 +205,12 @@ def release(tx: Transaction, owners: list[int]) -> None:
     freed = set(tx.tuples(_RELEASE, owners=owners)) if owners else ()
     due = tx.now + LINGER_SECONDS
     tx.run_many(_LINGER, [{"tenant": t, "digest": digest, "due": due} for t, digest in freed])
+
+
+def end_holds(tx: Transaction, owners: list[int]) -> None:
+    """Lets what these refer to go once it is released, even if it was offered within the hour."""
+    used = set(tx.tuples(_REFERRED_TO, owners=owners)) if owners else ()
+    tx.run_many(_END_HOLD, [{"tenant": tenant, "digest": digest} for tenant, digest in used])
 
 
 def collect(tx: Transaction, limit: int) -> int:

@@ -115,6 +115,21 @@ class Stage:
     def sql(self, sql, **values):
         return self.read(lambda tx: tx.tuples(plain(sql, **values)))
 
+    def inline_bytes(self):
+        """What the tenant is charged for bodies in SQL, having checked it against all of them."""
+        of_jobs = "JOIN jobs ON jobs.id = job"
+        of_sessions = "JOIN sessions ON sessions.id = session"
+        bodies = [
+            "note)) FROM jobs",
+            *(f"body)) FROM {table} {of_jobs}" for table in ("inputs", "outcomes")),
+            *(f"body)) FROM {table} {of_sessions}" for table in ("log", "events", "drafts")),
+        ]
+        sums = " + ".join(f"coalesce((SELECT sum(length({b} WHERE tenant = :t), 0)" for b in bodies)
+        sql = f"SELECT inline_bytes, {sums} FROM tenants WHERE name = :t"
+        [(charged, stored)] = self.sql(sql, t=self.tenant)
+        assert charged == stored
+        return charged
+
     def change(self, function, *args):
         return self.write(function, self.tenant, self.session, *args)
 

@@ -3,13 +3,22 @@
 import pytest
 
 from graphmill_models.api.fleet import SetTenant
-from graphmill_models.api.jobs import Item, ListJobs, OpenGroup, ReadFeed, ReadGroup, Retry, Submit
+from graphmill_models.api.jobs import (
+    ExtendDraft,
+    Item,
+    ListJobs,
+    OpenGroup,
+    ReadFeed,
+    ReadGroup,
+    Retry,
+    Submit,
+)
 from graphmill_models.api.variables import Checkpoint
 from graphmill_models.errors import Conflict, InvalidInput, NotFound, Overloaded
 from graphmill_models.sql.tables import metadata
 from graphmill_models.tensors import Output, Tensor
 from graphmill_scheduler.commands import deletion
-from graphmill_scheduler.jobs import cancellations, groups, retention, submissions
+from graphmill_scheduler.jobs import cancellations, drafts, groups, retention, submissions
 from graphmill_scheduler.pipeline import sweeps
 from graphmill_scheduler.queries import jobs
 from graphmill_scheduler.tenants import blobs, tenants
@@ -214,13 +223,15 @@ def test_a_deleted_session_leaves_no_row_and_no_blob(stage, monkeypatch):
     running = stage.submit("g")
     stage.submit("g", Output(running, "output"))
     _, task = stage.take()
+    stage.change(drafts.extend, "g", "d", ExtendDraft([Item({"x": stage.value(6.0, (1,))})]))
+    stage.write(blobs.offer, "default", [name for (name,) in stage.sql("SELECT digest FROM refs")])
 
     stage.change(deletion.delete_session)
     with pytest.raises(NotFound):
         stage.info(running)
     assert not stage.finish(worker, task)
     stage.sweep()
-    stage.sweep(after=blobs.HOLD_SECONDS)
+    stage.sweep(after=blobs.LINGER_SECONDS)
     left = {t for t in metadata.tables if stage.sql(f"SELECT count(*) FROM {t}") != [(0,)]}
     assert left == {"clock", "tenants", "workers"}
-    assert stage.sql("SELECT waiting, stored_bytes FROM tenants") == [(0, 0)]
+    assert stage.sql("SELECT waiting, stored_bytes, inline_bytes FROM tenants") == [(0, 0, 0)]

@@ -350,6 +350,7 @@ class Fleet(RuleBasedStateMachine):
             "AND revision = revisions.id AND ended_at IS NULL)"
         )
         assert stage.sql(miscounted, t=stage.tenant) == []
+        stage.inline_bytes()
         assert state.unsaved <= 4
         held = Counter(
             w for (w,) in stage.sql("SELECT worker FROM tasks WHERE kind <> 'checkpoint'")

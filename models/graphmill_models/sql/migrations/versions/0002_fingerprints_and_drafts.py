@@ -13,6 +13,7 @@ Int = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 def upgrade() -> None:
     _keep_tenants_out_of_each_others_way()
+    _count_inline_bytes()
     op.create_table(
         "fingerprints",
         sa.Column("job", Int, primary_key=True, autoincrement=False),
@@ -78,3 +79,20 @@ def _keep_tenants_out_of_each_others_way() -> None:
     partial("sessions_wanting", "sessions", ["wants_pool", "wants_memory"], "demand IS NOT NULL")
     # The first sweep makes these demands anew, with their new columns.
     op.execute("UPDATE sessions SET unsettled = true WHERE demand IS NOT NULL")
+
+
+def _count_inline_bytes() -> None:
+    op.add_column(
+        "tenants", sa.Column("inline_bytes", Int, nullable=False, server_default=sa.text("0"))
+    )
+    for body, rows in (
+        ("note", "jobs"),
+        ("body", "inputs JOIN jobs ON jobs.id = job"),
+        ("body", "outcomes JOIN jobs ON jobs.id = job"),
+        ("body", "log JOIN sessions ON sessions.id = session"),
+        ("body", "events JOIN sessions ON sessions.id = session"),
+    ):
+        sizes = sa.text(f"SELECT tenant, sum(length({body})) FROM {rows} GROUP BY tenant")
+        add = sa.text("UPDATE tenants SET inline_bytes = inline_bytes + :size WHERE name = :name")
+        for name, size in op.get_bind().execute(sizes).all():
+            op.get_bind().execute(add, {"name": name, "size": size or 0})
