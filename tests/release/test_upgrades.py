@@ -10,10 +10,12 @@ import pytest
 import torch
 
 import graphmill
+from graphmill_scheduler.db.database import Database
 from tests.cluster import Fleet
 from tests.release import program
 from tests.release.answers import affine, assert_right
 from tests.release.releases import Program
+from tests.scheduler.store.stage import Stage
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +79,8 @@ def test_a_home_left_by_kill_9_opens_and_its_work_is_finished(
             others = {job.id for job in client.jobs(limit=1000)} - {first.id}
             feed = islice(client.finished(after=first.cursor), len(others))
             assert {job.id for job in feed} == others
+        with closing(Database(url or f"sqlite:///{fleet.home}/graphmill.db")) as opened:
+            assert Stage(opened).inline_bytes()
 
 
 def run_whole(old_program, fleet, model=None):

@@ -46,10 +46,17 @@ _ONE_SEED = (
 
 
 def add(
-    tx: Transaction, tenant: str, name: str, graph: str, request: AddGraph, parsed: graphs.Graph
+    tx: Transaction,
+    tenant: str,
+    name: str,
+    graph: str,
+    request: AddGraph,
+    read: graphs.Graph | Upload,
 ) -> GraphInfo:
+    """The graph's summary will do, unless it `needs_nodes`."""
     session = sessions.find_open(tx, tenant, name)
-    upload = policy.summarise(parsed, request)
+    parsed = None if isinstance(read, Upload) else read
+    upload = read if isinstance(read, Upload) else policy.summarise(read, request)
     if corrected := _corrected(tx, session, graph, upload, request.options, parsed):
         return _install(tx, session, graph, corrected)
     if same := _already_there(tx, session, graph, upload, request.options, request.replace):
@@ -89,6 +96,15 @@ def remove(tx: Transaction, tenant: str, name: str, graph_name: str) -> None:
     _retire(tx, session, graph)
     events.drop_summaries(tx, tenant, events.DropSummaries(session.id, graph_name, tx.serial))
     tx.delete(graph)
+
+
+def needs_nodes(tx: Transaction, tenant: str, name: str, graph: str, request: AddGraph) -> bool:
+    """Whether adding it means comparing it, node by node, with one that version 0.1 stored."""
+    session = tx.named(Session, "tenant", tenant, name)
+    if not (known := session and tx.named(Graph, "session", session.id, graph)):
+        return False
+    stored = definitions.of(tx, known.revision).upload
+    return stored.lowered is None and stored.weights == request.weights
 
 
 def describe(tx: Transaction, tenant: str, name: str, graph: str) -> GraphInfo:
@@ -134,7 +150,7 @@ def _corrected(
     name: str,
     upload: Upload,
     given: GraphOptions,
-    parsed: graphs.Graph,
+    parsed: graphs.Graph | None,
 ) -> Definition | None:
     """The stored graph's definition brought up to date, if this is the same call made again."""
     if (graph := tx.named(Graph, "session", session.id, name)) is None:

@@ -79,7 +79,7 @@ def summarise(graph: graphs.Graph, request: AddGraph) -> Upload:
     )
 
 
-def corrects(upload: Upload, graph: graphs.Graph, stored: Upload) -> bool:
+def corrects(upload: Upload, graph: graphs.Graph | None, stored: Upload) -> bool:
     """Whether this is the stored model again, but with other findings about it.
 
     The comparison with its module may have been skipped on one side. Or version 0.1 stored it,
@@ -91,6 +91,7 @@ def corrects(upload: Upload, graph: graphs.Graph, stored: Upload) -> bool:
         return upload.wrong_gradients != stored.wrong_gradients
     if stored.lowered is not None or upload.signature.example() != stored.signature.example():
         return False
+    assert graph is not None
     body = precision.unmarked(graph.body)
     as_then = msgspec.structs.replace(graph, signature=stored.signature, body=body)
     return digest(graphs.encode(as_then)) == stored.graph

@@ -15,11 +15,13 @@ from hypothesis import strategies as st
 from graphmill_models import limits
 from graphmill_models.api.routes import MSGPACK
 from graphmill_models.errors import InvalidInput
+from graphmill_models.graph import graphs
+from graphmill_models.graph.nodes import Node, Ref
 from graphmill_scheduler.http.admission import Admission
-from graphmill_scheduler.http.bodies import lists, long_lists, outlines, packed
+from graphmill_scheduler.http.bodies import large_graphs, lists, long_lists, outlines, packed
 from graphmill_scheduler.http.bodies.long_lists import ListReader, LongList
 from graphmill_scheduler.http.spools import Spool
-from tests.scheduler.http.scripted import EchoWorker, User
+from tests.scheduler.http.scripted import EchoWorker, User, echo_graph
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 TEXTS = st.text('\\"[]{}:,a é', max_size=6)
@@ -121,6 +123,19 @@ def test_millions_of_tiny_things_are_refused_before_they_are_decoded(user, encod
     body = encode({"items": [{}] * (limits.REQUEST_VALUES // 3 + 1)})
     reply = user.send("POST", user.add_echo() + "/jobs", body, headers)
     assert (reply.status, "4,000,000 values" in reply.json["error"]) == (413, True)
+
+
+def test_a_large_graph_is_read_apart_and_accepted_or_refused_like_any_other(user):
+    def add(name, op):
+        graph = echo_graph()
+        graph.body.nodes.append(Node("n", op, kwargs={"input": Ref("x")}))
+        blob = user.upload(graphs.encode(graph) + b" " * large_graphs.LARGE_BYTES)
+        return user.send("PUT", f"{small}{name}", {"graph": blob, "weights": {}}).json
+
+    small = user.add_echo()
+    assert add("-large", "aten.neg.default")["signature"] == user.ok("GET", small)["signature"]
+    refusal = add("-wrong", "os.system.default")
+    assert (refusal["type"], "not allowed" in refusal["error"]) == ("InvalidGraph", True)
 
 
 @pytest.mark.slow

@@ -1,13 +1,20 @@
 """What a tenant keeps in SQL counts towards its quota. `Stage.inline_bytes` checks the count."""
 
+from pathlib import Path
+
 import pytest
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from alembic.script import ScriptDirectory
 
 from graphmill_models.api.fleet import SetTenant
 from graphmill_models.api.jobs import ExtendDraft, Item, Retry, Submit
 from graphmill_models.api.variables import Checkpoint
 from graphmill_models.errors import Overloaded
+from graphmill_models.sql import schema
 from graphmill_models.tensors import Output
 from graphmill_scheduler.commands import graphs
+from graphmill_scheduler.db.engines import open_engine
 from graphmill_scheduler.jobs import cancellations, drafts, submissions
 from graphmill_scheduler.tenants import tenants
 from tests.scheduler.store.stage import TRAINING, floats
@@ -41,6 +48,20 @@ def test_the_count_is_exact_until_nothing_is_left(stage):
         stage.play()
         left = stage.inline_bytes()
     assert left < 10  # The event of the checkpoint that cut the log.
+
+
+def test_migrating_counts_what_is_there(stage, database_url):
+    leave_one_of_everything(stage)
+    before = stage.inline_bytes()
+    revision = ScriptDirectory(str(Path(schema.__file__).with_name("migrations"))).get_revision(
+        "0002"
+    )
+    engine = open_engine(database_url)
+    with engine.begin() as connection, Operations.context(MigrationContext.configure(connection)):
+        connection.exec_driver_sql("ALTER TABLE tenants DROP COLUMN inline_bytes")
+        revision.module._count_inline_bytes()
+    engine.dispose()
+    assert stage.inline_bytes() == before
 
 
 def test_past_the_quota_only_new_jobs_and_drafts_are_refused(stage):

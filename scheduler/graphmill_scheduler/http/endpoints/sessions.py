@@ -7,14 +7,21 @@ from graphmill_models.api import sessions as api
 from graphmill_models.api.basics import Empty
 from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_models.graph import validation
+from graphmill_models.graph.graphs import Graph
 from graphmill_models.jobs import Dump
 from graphmill_scheduler.commands import deletion, graphs
+from graphmill_scheduler.http.bodies import large_graphs
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.jobs import submissions
+from graphmill_scheduler.policy.definitions import Upload
 from graphmill_scheduler.sessions import sessions
+from graphmill_scheduler.tenants import blobs
 
 endpoints = Endpoints("sessions")
+
+_GRAPH_EXPANSION = 32
+"""The most memory that a byte of a graph's text becomes."""
 
 
 @endpoints.serve(api.LIST_SESSIONS)
@@ -81,13 +88,23 @@ async def list_graphs(call: Exchange, _: Empty) -> api.Graphs:
 async def add_graph(call: Exchange, request: api.AddGraph) -> api.GraphInfo:
     session, name = call.session, call.graph
     try:
-        data = await call.services.blobs.load(call.tenant, request.graph, limits.GRAPH_BYTES)
+        graph = await _read_graph(call, request)
     except NotFound as error:
         raise InvalidInput(str(error)) from None
-    graph = await asyncio.to_thread(
-        validation.parse, data, await call.read(submissions.custom_operators, call.tenant)
-    )
     return await call.write(graphs.add, call.tenant, session, name, request, graph)
+
+
+async def _read_graph(call: Exchange, request: api.AddGraph) -> Graph | Upload:
+    operators = await call.read(submissions.custom_operators, call.tenant)
+    size = (await call.read(blobs.locate, call.tenant, request.graph)).size
+    await call.claim.take(_GRAPH_EXPANSION * size)
+    if large_graphs.LARGE_BYTES < size <= limits.GRAPH_BYTES and not await call.read(
+        graphs.needs_nodes, call.tenant, call.session, call.graph, request
+    ):
+        _, text = await call.services.blobs.download(call.tenant, request.graph)
+        return await large_graphs.read(text, request, operators)
+    data = await call.services.blobs.load(call.tenant, request.graph, limits.GRAPH_BYTES)
+    return await asyncio.to_thread(validation.parse, data, operators)
 
 
 @endpoints.serve(api.GET_GRAPH)
