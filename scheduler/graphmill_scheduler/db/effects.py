@@ -25,6 +25,8 @@ class Ended(Struct, gc=False):
     started_at: float | None
     ended_at: float
     timings: Timings | None
+    lacks_note: bool = False
+    """Its note is long, so whoever wants the result must read it from the database."""
 
 
 class TaskMessage(Struct):

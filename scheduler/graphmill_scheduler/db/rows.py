@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 
 from msgspec import Struct
-from sqlalchemy import Table
+from sqlalchemy import LargeBinary, Table, case, cast, func, literal_column, select
 
 from graphmill_models import limits
 from graphmill_models.api.fleet import WorkerState
@@ -253,7 +253,16 @@ class Job(Struct, gc=False):
     worker: str | None
     submitted_at: float
     started_at: float | None
-    note: bytes | None
+    short_note: bytes | None
+    """Empty in place of a long one, as a commit may hold thousands of jobs."""
+
+
+_short_note = case(
+    (func.length(tables.JOBS.c.note) > 4 * limits.KIB, cast(literal_column("''"), LargeBinary)),
+    else_=tables.JOBS.c.note,
+)
+JOB_COLUMNS = select(tables.JOBS, _short_note.label("short_note"))
+"""What to make a `Query` for a `Job` from."""
 
 
 class Ending(Struct, gc=False):

@@ -7,7 +7,7 @@ from sqlalchemy import select, update
 from graphmill_models.api.jobs import Selection
 from graphmill_models.jobs import Status
 from graphmill_models.sql.tables import JOBS
-from graphmill_scheduler.db.rows import Ending, Group, Job, Session
+from graphmill_scheduler.db.rows import JOB_COLUMNS, Ending, Group, Job, Session
 from graphmill_scheduler.db.statements import Query, Statement, among, given, param, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import endings, groups, results, selections
@@ -21,7 +21,7 @@ _PER_COMMIT = 5000
 _READ_PER_COMMIT = 50_000
 
 _FLAG_CANCELLING = Statement(update(JOBS).where(among(JOBS.c.id, "ids")).values(cancelling=True))
-_UNENDED_IN_GROUP = Query(Job, select(JOBS).where(groups.IN_PLACES, UNENDED))
+_UNENDED_IN_GROUP = Query(Job, JOB_COLUMNS.where(groups.IN_PLACES, UNENDED))
 _EXPIRE_IN_GROUP = Statement(
     update(JOBS).where(groups.IN_PLACES, ~UNENDED).values(params("expires_at"))
 )

@@ -45,7 +45,7 @@ def _announce(tx: Transaction, endings: list[Ending], owners: dict[int, Session]
                 Ended(
                     session.tenant,
                     job.id,
-                    results.present(job.id, outcome, job.note),
+                    results.present(job.id, outcome, job.short_note),
                     session.name or "",
                     job.kind,
                     job.worker,
@@ -53,6 +53,7 @@ def _announce(tx: Transaction, endings: list[Ending], owners: dict[int, Session]
                     job.started_at,
                     tx.now,
                     outcome.timings,
+                    lacks_note=job.short_note == b"",
                 )
             )
 

@@ -25,7 +25,7 @@ from graphmill_models.sql.tables import (
     SESSIONS,
 )
 from graphmill_scheduler.db.packing import unpack
-from graphmill_scheduler.db.rows import Job, Session
+from graphmill_scheduler.db.rows import JOB_COLUMNS, Job, Session
 from graphmill_scheduler.db.statements import Query, Statement, among, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.tenants import blobs, inline
@@ -40,8 +40,8 @@ VISIBLE: ColumnElement[bool] = and_(
 
 WITH_OUTCOMES = JOBS.outerjoin(OUTCOMES, OUTCOMES.c.job == JOBS.c.id)
 
-_JOB = Query(Job, select(JOBS).where(given(JOBS.c.id)))
-_JOBS = Query(Job, select(JOBS).where(among(JOBS.c.id, "ids")))
+_JOB = Query(Job, JOB_COLUMNS.where(given(JOBS.c.id)))
+_JOBS = Query(Job, JOB_COLUMNS.where(among(JOBS.c.id, "ids")))
 _ENDED_AT = Statement(select(*JOBS.c["id", "ended_at"]).where(among(JOBS.c.id, "ids"), VISIBLE))
 _INPUTS = Statement(select(*INPUTS.c["job", "body"]).where(among(INPUTS.c.job, "ids")))
 _DROP_INPUTS = inline.dropping(INPUTS, among(INPUTS.c.job, "ids"))

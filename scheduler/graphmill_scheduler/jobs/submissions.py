@@ -35,7 +35,7 @@ from graphmill_scheduler.sessions import definitions, sessions
 from graphmill_scheduler.tenants import blobs
 
 _REGISTRATIONS = Statement(select(*WORKERS.c["tenant", "registration"]))
-_TAGS_AND_KEEP_FOR = Statement(select(*JOBS.c["tags", "keep_for"]).where(given(JOBS.c.id)))
+_AS_SUBMITTED = Statement(select(*JOBS.c["tags", "keep_for", "note"]).where(given(JOBS.c.id)))
 
 
 def submit(tx: Transaction, tenant: str, name: str, graph_name: str, request: Submit) -> list[str]:
@@ -125,7 +125,7 @@ def _again(tx: Transaction, job: Job) -> int:
         raise Conflict(f"the inputs of job {job_id(job.id)} are not kept; submit it again")
     owner = tx.need(Session, job.session)
     session = sessions.find_open(tx, owner.tenant, owner.name or "")
-    [(tags, keep_for)] = tx.tuples(_TAGS_AND_KEEP_FOR, id=job.id)
+    [(tags, keep_for, note)] = tx.tuples(_AS_SUBMITTED, id=job.id)
     chosen = JobOptions(
         priority=job.priority,
         tags=unpack_tags(tags),
@@ -135,7 +135,7 @@ def _again(tx: Transaction, job: Job) -> int:
     )
     target = work.call or sessions.find_graph(tx, session, tx.need(Revision, job.revision).name)
     inputs = {name: replace(tensor, origin=None) for name, tensor in work.inputs.items()}
-    item = Item({**inputs}, seed=work.seed, lr=work.lr, note=job.note or b"")
+    item = Item({**inputs}, seed=work.seed, lr=work.lr, note=note or b"")
     return Intake(tx, session, target, chosen).accept([item])[0]
 
 

@@ -6,12 +6,12 @@ Hence each goes through `tx.attempt`, and one that raises costs only its own job
 
 import logging
 
-from sqlalchemy import select, update
+from sqlalchemy import update
 
 from graphmill_models.sql.tables import JOBS
 from graphmill_scheduler.commands import commands
 from graphmill_scheduler.db.packing import pack
-from graphmill_scheduler.db.rows import Ending, Job, Revision, Session
+from graphmill_scheduler.db.rows import JOB_COLUMNS, Ending, Job, Revision, Session
 from graphmill_scheduler.db.statements import Query, Statement, among, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases
@@ -30,8 +30,7 @@ _LATE_PER_COMMIT = 5000
 
 _LATE = Query(
     Job,
-    select(JOBS)
-    .where(JOBS.c.deadline_at.is_not(None), JOBS.c.status == "queued")
+    JOB_COLUMNS.where(JOBS.c.deadline_at.is_not(None), JOBS.c.status == "queued")
     .where(JOBS.c.deadline_at < param("now"))
     .limit(param("limit")),
 )

@@ -133,8 +133,12 @@ class Waiters:
     def on_commit(self, effects: Effects) -> None:
         self._recent.age()
         for ended in effects.ended:
-            self._recent.add(ended.tenant, ended.number, ended.result)
             self._accepted[ended.tenant].discard(ended.number)
+            if ended.lacks_note:
+                for poll in self._by_job.get(ended.number, ()):
+                    poll.wake()
+                continue
+            self._recent.add(ended.tenant, ended.number, ended.result)
             for poll in self._by_job.pop(ended.number, ()):
                 if poll.tenant == ended.tenant:
                     poll.found[ended.number] = ended.result

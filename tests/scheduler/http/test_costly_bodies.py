@@ -125,6 +125,13 @@ def test_millions_of_tiny_things_are_refused_before_they_are_decoded(user, encod
     assert (reply.status, "4,000,000 values" in reply.json["error"]) == (413, True)
 
 
+def test_a_long_note_comes_back_to_whoever_waits(user):
+    notes = ["abcd", "abcd" * 5000]
+    items = [{"inputs": {"x": [1]}, "note": note} for note in notes]
+    accepted = user.ok("POST", user.add_echo() + "/jobs", {"items": items, "wait": 30})
+    assert [result["note"] for result in accepted["results"]] == notes
+
+
 def test_a_large_graph_is_read_apart_and_accepted_or_refused_like_any_other(user):
     def add(name, op):
         graph = echo_graph()

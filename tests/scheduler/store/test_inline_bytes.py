@@ -50,6 +50,18 @@ def test_the_count_is_exact_until_nothing_is_left(stage):
     assert left < 10  # The event of the checkpoint that cut the log.
 
 
+def test_a_long_note_stays_out_of_commits_and_survives_a_retry(stage):
+    stage.add("g")
+    long = Item(NOTED.inputs, note=bytes(5000))
+    ids = submit(stage, NOTED, long)
+    for job in ids:
+        stage.write(cancellations.cancel, "default", job)
+    assert [(len(e.result.note), e.lacks_note) for e in stage.ended] == [(1000, False), (0, True)]
+    [again] = stage.write(submissions.retry, "default", Retry(ids[1:]))
+    stage.write(cancellations.cancel, "default", again)
+    assert stage.result(again).note == long.note
+
+
 def test_migrating_counts_what_is_there(stage, database_url):
     leave_one_of_everything(stage)
     before = stage.inline_bytes()
