@@ -42,6 +42,16 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
 
 class JobOptions(Options, frozen=True, kw_only=True):
     stream: Name | None = None
+    params: dict[str, Any] | None = None
+    """The settings of a raw item's task. They are checked against the graph's recipe."""
+
+    def __post_init__(self) -> None:
+        try:
+            size = len(msgspec.msgpack.encode(self.params)) if self.params else 0
+        except (OverflowError, TypeError, UnicodeError, RecursionError) as error:
+            raise ValueError(f"params must be plain data: {error}") from None
+        if size > limits.PARAMS_BYTES:
+            raise ValueError(f"params take at most {limits.size_text(limits.PARAMS_BYTES)}")
 
 
 class GraphOptions(Options, frozen=True, kw_only=True):

@@ -195,6 +195,7 @@ class Graph(_Blocking[AsyncGraph]):
     codec = _Attribute[dict[str, str]]()
     encode = _plain(AsyncGraph.encode)
     decode = _plain(AsyncGraph.decode)
+    open_codec = _plain(AsyncGraph.open_codec)
     info = _waiting(AsyncGraph.info)
     build = _giving(Job, AsyncGraph.build)
     submit = _giving(Job, AsyncGraph.submit)

@@ -3,20 +3,23 @@
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
-from functools import cached_property, partial
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
+from graphmill.api.codecs import GraphCodecs
 from graphmill.api.groups import AsyncGroup
 from graphmill.api.handles import Handle
 from graphmill.api.jobs import AsyncJob, accepted_job, poll_seconds
 from graphmill.api.maps import MapWindow
+from graphmill.hf import Codec
 from graphmill.requests.arguments import check_errors, checked, fresh_key
 from graphmill.requests.groups import fill
 from graphmill.requests.items import CallOptions, Packed, Packer, inputs_of
+from graphmill.requests.raw import EncodedInputs
 from graphmill.requests.submissions import Target
 from graphmill.transport.blobs import fetch
-from graphmill.transport.links import Inputs, Link
+from graphmill.transport.links import Inputs, Link, run_blocking
 from graphmill.transport.values import Arrays, dtype_name, to_array
 from graphmill_models.api import jobs as api
 from graphmill_models.api.basics import Empty
@@ -26,10 +29,8 @@ from graphmill_models.arrays import Array
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.signatures import Port, Signature
 from graphmill_models.ids import check_name
+from graphmill_models.items.recipes import recipe_of
 from graphmill_models.tensors import TensorSpec
-
-if TYPE_CHECKING:
-    from graphmill.hf import Codec
 
 T = TypeVar("T")
 
@@ -37,15 +38,20 @@ T = TypeVar("T")
 class AsyncGraph(Handle):
     """A handle on the graph of one name. If the graph is replaced, the handle follows.
 
-    Inputs are a mapping by name, a tuple by position, or one tensor. Job options are `priority`,
-    `deadline`, `time_limit`, `key`, `tags`, `keep_for`, `seed`, `lr`, `stream` and `profile`.
+    Inputs are a mapping by name, a tuple by position, or one tensor. An `hf:` graph also takes a
+    raw item: a text, a pair, or an image's path or bytes. Its result is then a dict of columns.
+
+    Job options are `priority`, `deadline`, `time_limit`, `key`, `tags`, `keep_for`, `seed`, `lr`,
+    `stream`, `profile`, and for raw items `params`.
     """
 
     def __init__(self, link: Link, session: str, info: GraphInfo) -> None:
         self._link = link
         self._target = Target(link, session, info.name)
         self._path: dict[str, Any] = {"session": session, "graph": info.name}
-        self._packer = Packer(info.signature)
+        self._packer = Packer(info.signature, recipe_of(info.codec))
+        self._codecs = GraphCodecs(link)
+        self._codecs.note(info)
         self.name = info.name
         self.snapshot = info
         """Its record as last read."""
@@ -96,28 +102,36 @@ class AsyncGraph(Handle):
     async def info(self) -> GraphInfo:
         """Its signature, its options with defaults filled in, and its state."""
         info = await self._link.call(GET_GRAPH, Empty(), **self._path)
-        if info.signature != self._packer.signature:
-            self._packer = Packer(info.signature)
-        if info.codec != self.codec:
-            vars(self).pop("_open_codec", None)
+        if (info.signature, info.codec) != (self.signature, self.codec):
+            self._packer = Packer(info.signature, recipe_of(info.codec))
+            self._codecs.note(info)
         self.snapshot = info
         return info
 
-    def encode(self, item: Any) -> Arrays:
-        """On an `hf:` graph, the inputs for a text, a pair of texts or an image."""
-        return self._open_codec.encode(item)
+    def encode(self, item: Any, params: Mapping[str, Any] | None = None) -> Arrays:
+        """On an `hf:` graph, the inputs for a text, a pair of texts or an image.
 
-    def decode(self, result: Mapping[str, Array], item: Any = None) -> Any:
+        If the graph has by then been replaced by one that encodes otherwise, it refuses them.
+        """
+        codec = self.open_codec()
+        inputs = EncodedInputs(codec.encode(item, params))
+        inputs.stamp = codec.recipe.encoding_stamp
+        return inputs
+
+    def decode(
+        self, result: Mapping[str, Array], item: Any = None, params: Mapping[str, Any] | None = None
+    ) -> Any:
         """On an `hf:` graph, a result's label, entities or vector. `item` is what was encoded."""
-        return self._open_codec.decode(result, item)
 
-    @cached_property
-    def _open_codec(self) -> "Codec":
-        if not self.codec:
-            raise InvalidInput(f"only an hf: graph can encode and decode; {self.name!r} is not one")
-        from graphmill.hf import open_codec
+        def read_again() -> GraphInfo:
+            return run_blocking(self._link.blocking().call(GET_GRAPH, Empty(), **self._path))
 
-        return open_codec(self.codec)
+        codec = self._codecs.of_result(result, self.snapshot, read_again)
+        return codec.decode(result, item, params)
+
+    def open_codec(self) -> Codec[Any]:
+        """The codec behind `encode` and `decode`, of the graph as it was last read."""
+        return self._codecs.current(self.snapshot)
 
     async def build(self, inputs: Any = None) -> AsyncJob:
         """Queues a build for real inputs or `TensorSpec`s. Optional: a run builds when it must."""
@@ -135,14 +149,14 @@ class AsyncGraph(Handle):
 
     async def run(
         self, /, inputs: Any = None, *, timeout: float | None = None, **options: Any
-    ) -> Arrays:
+    ) -> dict[str, Any]:
         """Submits a job and waits for its result."""
         began = monotonic()
         job = await self._submit(inputs, options, poll_seconds(timeout))
-        arrays: Arrays = await job.result(
+        result: dict[str, Any] = await job.result(
             None if timeout is None else timeout - (monotonic() - began)
         )
-        return arrays
+        return result
 
     async def submit_many(self, /, inputs: Iterable[Any], **options: Any) -> list[AsyncJob]:
         """One job an item, in order. If the call is refused, or dies, none is submitted.
@@ -247,7 +261,9 @@ class AsyncGraph(Handle):
 
 
 def _several(inputs: T) -> T:
-    if isinstance(inputs, Mapping | str) or not isinstance(inputs, Iterable | AsyncIterable):
+    if isinstance(inputs, Mapping | str | bytes) or not isinstance(
+        inputs, Iterable | AsyncIterable
+    ):
         raise InvalidInput(
             f"expected an iterable with one job's inputs an element; got a {type(inputs).__name__}"
         )

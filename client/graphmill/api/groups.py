@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 from graphmill.api.handles import Handle
 from graphmill.api.jobs import error_of, poll_seconds
+from graphmill.api.results import read_result
 from graphmill.requests.arguments import check_errors, checked
-from graphmill.transport.blobs import fetch
 from graphmill.transport.links import Link
-from graphmill.transport.values import Arrays
 from graphmill_models import limits
 from graphmill_models.api import jobs as api
 from graphmill_models.api.basics import Empty
@@ -24,10 +23,12 @@ class GroupEntry:
 
     id: str
     note: bytes
-    result: Arrays | None
+    result: dict[str, Any] | None
     error: Error | None
     reason: str | None
     """The error's message, without the job's id."""
+    truncated: bool = False
+    """Whether a raw item's text was cut."""
 
 
 class AsyncGroup(Handle):
@@ -88,8 +89,8 @@ class AsyncGroup(Handle):
                     reason = result.error.error if result.error else str(result.status)
                     yield GroupEntry(result.id, result.note, None, error, reason)
                 else:
-                    outputs = await fetch(self._link, result.outputs)
-                    yield GroupEntry(result.id, result.note, outputs, None, None)
+                    outputs = await read_result(self._link, result)
+                    yield GroupEntry(result.id, result.note, outputs, None, None, result.truncated)
             if page.done:
                 return
             request.start += len(page.results)

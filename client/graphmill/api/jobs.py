@@ -1,12 +1,12 @@
 """A job, as its submitter or anyone with its id sees it."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 from time import monotonic
 from typing import Any
 
 from graphmill.api.handles import Handle
 from graphmill.api.profiles import Profile
+from graphmill.api.results import read_result
 from graphmill.requests.arguments import fresh_key
 from graphmill.transport.blobs import fetch
 from graphmill.transport.links import Link
@@ -82,7 +82,7 @@ class AsyncJob(Handle):
         return (await self._end(timeout)).status
 
     async def result(self, timeout: float | None = None) -> Any:
-        """Waits, then gives its outputs as a dict of NumPy arrays.
+        """Waits, then gives its outputs as a dict of NumPy arrays, or a raw item's answer.
 
         Raises `JobFailed` or `JobCancelled`, or `TimeoutError`, which leaves the job alone.
         """
@@ -93,7 +93,9 @@ class AsyncJob(Handle):
                 refusal = ended.error.exception()
                 error = error if isinstance(refusal, JobFailed) else refusal
             raise error
-        return await (self._decode or partial(fetch, self._link))(ended.outputs)
+        if self._decode:
+            return await self._decode(ended.outputs)
+        return await read_result(self._link, ended)
 
     async def cancel(self) -> bool:
         """True if the job ended as cancelled. A running writer may finish first, and is awaited."""

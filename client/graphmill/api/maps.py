@@ -12,9 +12,9 @@ from time import monotonic
 from typing import Any
 
 from graphmill.api.jobs import error_of
+from graphmill.api.results import read_result
 from graphmill.requests.items import CallOptions, Packer
 from graphmill.requests.submissions import Sender, Target
-from graphmill.transport.blobs import fetch
 from graphmill.transport.links import BackgroundTask, Link
 from graphmill.transport.values import Arrays
 from graphmill_models import limits
@@ -156,7 +156,7 @@ class MapWindow:
                     result = collector.take()
                     self._bytes -= sizes.popleft()
                     if (error := error_of(result)) is None:
-                        yield await fetch(link, result.outputs)
+                        yield await read_result(link, result)
                     elif self._strict:
                         raise error
                     else:

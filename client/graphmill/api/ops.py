@@ -19,7 +19,7 @@ from graphmill_models.jobs import Call
 from graphmill_models.options import JobOptions
 from graphmill_models.tensors import Output, Tensor
 
-_JOB_OPTIONS = {*JobOptions.__struct_fields__, "key"} - {"lr"}
+_JOB_OPTIONS = {*JobOptions.__struct_fields__, "key"} - {"lr", "params"}
 
 
 class Arguments:

@@ -23,7 +23,7 @@ SAMPLE_ROWS = 16
 
 
 def item_feed(
-    data: Table | Arrays, codec: Codec, columns: Sequence[str], batch_size: int | None
+    data: Table | Arrays, codec: Codec[Any], columns: Sequence[str], batch_size: int | None
 ) -> Feed:
     table = data.table(list(data.arrays)) if isinstance(data, Arrays) else data
     task = codec.recipe.task
@@ -46,11 +46,11 @@ def item_feed(
     def encode(values: Values) -> tuple[Inputs, bool]:
         if images:
             if not isinstance(image := _image(values[used[0]]), str):
-                return codec.prepare(image)
+                return codec.prepare(image)[:2]
             with files.unchanged(image) as path:
-                return codec.prepare(path)
+                return codec.prepare(path)[:2]
         texts = [_text(values[column], column) for column in used]
-        return codec.prepare(texts[0] if len(texts) == 1 else texts)
+        return codec.prepare(texts[0] if len(texts) == 1 else texts)[:2]
 
     # An image that is in the file itself would only swell the output.
     embedded = images and any(not isinstance(cell, str) for cell in _sample(table, used[0]))

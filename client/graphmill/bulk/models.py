@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from graphmill import hf
 from graphmill.bulk.items import USUAL_COLUMNS
@@ -18,7 +21,7 @@ class Model:
     fingerprint: str
     source: Converted | hf.HubModel
     signature: Signature
-    codec: hf.Codec | None = None
+    codec: hf.Codec[Any] | None = None
 
     @property
     def usual_columns(self) -> list[str]:
@@ -29,7 +32,9 @@ def load_model(name: str) -> Model:
     if name.startswith("hf:"):
         model = hf.load(name)
         codec, signature = hf.open_codec(model.codec), model.converted.graph.signature
-        return Model(f"hf:{codec.recipe.model}", cache_key(model.codec), model, signature, codec)
+        # The fingerprint that version 0.1 gave it, so that a run which that began can go on.
+        fingerprint = cache_key({"recipe": msgspec.json.encode(codec.recipe.bare).decode()})
+        return Model(f"hf:{codec.recipe.model}", fingerprint, model, signature, codec)
     path = Path(name).expanduser()
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"

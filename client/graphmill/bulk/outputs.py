@@ -15,7 +15,6 @@ from graphmill.bulk.salvage import Answer, row_of, salvage
 from graphmill.bulk.tensors import with_row_axis
 from graphmill.files.tables import Values, pack, unpack, unused_name
 from graphmill.files.writers import Destination
-from graphmill.hf import open_codec
 from graphmill_models.arrays import Array
 from graphmill_models.errors import JobFailed
 
@@ -53,7 +52,7 @@ class OutputWriter:
         self.decoder, self.summary, self.salvaging = decoder, Summary(), False
         graph, progress = run.session.graph(GRAPH), run.group.progress()
         self.signature = graph.signature
-        self.codec = open_codec(graph.codec) if graph.codec else None
+        self.codec = graph.open_codec() if graph.codec else None
         # As an array, a column of text is as wide as its longest cell in every row.
         dropped = run.record.used if destination.holds_arrays else []
         self.kept = [column for column in run.record.kept if column not in dropped]

@@ -11,13 +11,15 @@ import msgspec
 from graphmill.convert import Converted, convert
 from graphmill.files.cache import cache_folder, cache_key
 from graphmill.files.writers import atomically
-from graphmill.hf.codecs import Codec, open_codec
-from graphmill.hf.recipes import Recipe
+from graphmill.hf.codecs import open_codec
 from graphmill.hf.repositories import Repository, installed
+from graphmill.hf.tokenizers import cached_file
+from graphmill_models.codecs.codec import Codec
+from graphmill_models.items.recipes import Recipe
 
 __all__ = ["Codec", "HubModel", "load", "open_codec"]
 
-_EXPORT_VERSION = 3
+_EXPORT_VERSION = 4
 """Raised whenever the same model would be exported differently, to retire cached exports."""
 
 
@@ -28,6 +30,8 @@ class HubModel:
     """Graph options that are set for the user."""
     codec: dict[str, str]
     """What `open_codec` takes, in this process or another."""
+    files: dict[str, bytes]
+    """What its recipe names by hash, to be uploaded with the graph."""
 
 
 def load(name: str) -> HubModel:
@@ -39,7 +43,7 @@ def load(name: str) -> HubModel:
     if repository.is_offline and not (folder / f"{key}.json").exists():
         key += "-offline"  # It may lack settings, so it must not stand in for an online export.
     program, record = folder / f"{key}.pt2", folder / f"{key}.json"
-    if not (program.exists() and record.exists()):
+    if not (program.exists() and record.exists()) or _files(record.read_bytes()) is None:
         from graphmill.hf.tasks import find_task
 
         task, chain = find_task(repository)
@@ -51,4 +55,11 @@ def load(name: str) -> HubModel:
             file.write(msgspec.json.encode(recipe))
     text = record.read_text(encoding="utf-8")
     options = msgspec.json.decode(text, type=Recipe).options()
-    return HubModel(convert(program), options, {"recipe": text})
+    return HubModel(convert(program), options, {"recipe": text}, _files(text) or {})
+
+
+def _files(record: bytes | str) -> dict[str, bytes] | None:
+    """None if the cache has lost one."""
+    named = msgspec.json.decode(record, type=Recipe).files
+    found = {name: data for name, blob in named.items() if (data := cached_file(blob)) is not None}
+    return found if len(found) == len(named) else None

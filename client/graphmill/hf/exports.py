@@ -1,7 +1,7 @@
 """Loads a model with transformers, and exports it for any number of rows and any length of text."""
 
 import inspect
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import msgspec
 import torch
@@ -10,15 +10,17 @@ from msgspec.structs import replace
 from PIL import Image
 from torch import Tensor, nn
 
-from graphmill.hf.codecs import ImageCodec, codec_for
+from graphmill.hf.codecs import load_processor, open_recipe, process
 from graphmill.hf.modules import MODEL_FILE, Chain
-from graphmill.hf.recipes import NO_OFFSET, Recipe, Task
+from graphmill.hf.processors import processor_name, settings_of
 from graphmill.hf.repositories import Repository, quietly
-from graphmill.hf.settings import EncoderSettings, ModelSettings
+from graphmill.hf.settings import EncoderSettings, ModelSettings, PoolingSettings
 from graphmill.hf.stages import Stages, activation
 from graphmill.hf.tasks import saved_activation, usual_activation
-from graphmill.hf.tokenizers import adopt, load_pretrained, open_tokenizer
+from graphmill.hf.tokenizers import adopt, load_pretrained
+from graphmill_models.codecs.texts import TextCodec
 from graphmill_models.errors import InvalidGraph
+from graphmill_models.items.recipes import NO_OFFSET, Recipe, Task
 
 DEFAULT_MAX_LENGTH = 512
 _NO_LIMIT = 10**6
@@ -96,7 +98,10 @@ def export(repository: Repository, task: Task, chain: Chain | None, file: Binary
         recipe, last = _scoring(repository, model.config, recipe, chain or Chain())
     if task == "image-classification":
         served: Served = ImageModel(model)
-        example, axes = _image_example(repository, recipe)
+        processor = load_processor(repository)
+        example, axes = _image_example(repository, processor)
+        image = settings_of(processor)
+        recipe = replace(recipe, image=image, processor="" if image else processor_name(processor))
     else:
         served, recipe = _text_model(repository, model, recipe, chain, last)
         example, axes = _text_example(recipe), [0, 1]
@@ -105,6 +110,8 @@ def export(repository: Repository, task: Task, chain: Chain | None, file: Binary
         with quietly():
             if recipe.fills:
                 recipe = replace(recipe, pads=_ignores_padding(served, recipe))
+            if task == "sentence-embedding":
+                recipe = replace(recipe, width=served(**example)["embedding"].shape[1])
             program = torch.export.export(served, (), example, dynamic_shapes=dynamic)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
@@ -182,16 +189,13 @@ def _scoring(
     return replace(recipe, activation="identity"), last
 
 
-def _image_example(repository: Repository, recipe: Recipe) -> tuple[Inputs, list[int]]:
+def _image_example(repository: Repository, processor: Any) -> tuple[Inputs, list[int]]:
     """An example, and its axes that differ between images: not every model crops them alike."""
-    codec = ImageCodec(recipe)
-    if others := set(codec.processor(images=Image.new("RGB", (96, 64)))) - {"pixel_values"}:
+    if others := set(processor(images=Image.new("RGB", (96, 64)))) - {"pixel_values"}:
         raise repository.unsupported(
             "preprocessor_config.json", f"the model also takes {', '.join(sorted(others))}"
         )
-    wide, tall = (
-        codec.encode(Image.new("RGB", size))["pixel_values"] for size in ((96, 64), (64, 96))
-    )
+    wide, tall = (process(processor, Image.new("RGB", size)) for size in ((96, 64), (64, 96)))
     axes = [0, *(axis for axis in range(wide.ndim) if wide.shape[axis] != tall.shape[axis])]
     return {"pixel_values": torch.from_numpy(wide.repeat(2, 0))}, axes
 
@@ -211,6 +215,11 @@ def _text_model(
         fills=_fills(model, tokenizer, recipe.task),
         max_length=_max_length(model, tokenizer, encoder),
         prompt=chain.prompt,
+        prompts={name: prompt or "" for name, prompt in chain.model.prompts.items()},
+        skips_prompt=any(
+            isinstance(stage.settings, PoolingSettings) and not stage.settings.include_prompt
+            for stage in chain.stages
+        ),
         lower_case=encoder.do_lower_case,
         dimensions=chain.dimensions,
         tokenizer=encoder.processor_kwargs,
@@ -262,16 +271,15 @@ def _positions(model: Any) -> int:
 
 
 def _prompt_tokens(recipe: Recipe, tokenizer: Any) -> int:
-    special = recipe.adds_special_tokens
-    encoding = open_tokenizer(recipe).encode(recipe.prompt, add_special_tokens=special)
-    tokens = encoding.ids if recipe.prompt else []
+    codec = cast(TextCodec[Any], open_recipe(recipe))
+    tokens = codec.tokenize([recipe.prompt], None).ids if recipe.prompt else []
     return len(tokens) - bool(tokens and tokens[-1] in tokenizer.all_special_ids)
 
 
 def _text_example(recipe: Recipe) -> Inputs:
     text = "A few words of text"
     cuts_second = recipe.truncation == "only_second" and recipe.task != "sentence-embedding"
-    inputs = codec_for(recipe).prepare(("A", text) if cuts_second else text).inputs
+    inputs = open_recipe(recipe).prepare(("A", text) if cuts_second else text).inputs
     return {name: torch.from_numpy(array.repeat(2, 0)) for name, array in inputs.items()}
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.files.cache import cache_key, file_digest
-from graphmill_models.errors import InvalidGraph, NotFound, Unauthorized, Unavailable
+from graphmill_models.errors import Conflict, InvalidGraph, NotFound, Unauthorized, Unavailable
+from graphmill_models.items.recipes import Recipe
 
 _MODEL_SUFFIXES = (".bin", ".jinja", ".json", ".model", ".safetensors", ".txt")
 
@@ -40,7 +41,7 @@ class Repository:
                 raise InvalidGraph(
                     f"{name} has no config.json; expected a folder that save_pretrained wrote"
                 )
-            return cls(str(folder.resolve()), _folder_digest(folder))
+            return cls(str(folder.resolve()), next(_folder_digests(folder)))
         if name.startswith(("/", ".", "~")):
             raise NotFound(f"the model folder {name} does not exist")
         name, _, revision = name.partition("@")
@@ -52,6 +53,23 @@ class Repository:
             )
         # The hub's cache keeps a revision's files in a folder named after the commit.
         return cls(name, config.parent.name)
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Repository":
+        """The model that a stored graph came from, for a recipe that is not whole."""
+        repository, folder = cls(recipe.model, recipe.revision), Path(recipe.model)
+        if repository.is_folder and not folder.is_dir():
+            raise NotFound(
+                f"this graph was added from the folder {folder}, which is not on this machine. "
+                "Copy the folder here, for its tokenizer or image settings"
+            )
+        if repository.is_folder and recipe.revision not in _folder_digests(folder):
+            raise Conflict(
+                f"the folder {folder} has changed since this graph was added from it, so its "
+                "tokenizer or image settings may be another model's. Put the old files back, or "
+                "add the model again with replace=True"
+            )
+        return repository
 
     @property
     def is_folder(self) -> bool:
@@ -122,15 +140,19 @@ class Repository:
             raise InvalidGraph(f"cannot load hf:{self.name}: {error}") from error
 
 
-def _folder_digest(folder: Path) -> str:
-    """Covers sentence-transformers' modules, but not a trainer's checkpoints."""
+def _folder_digests(folder: Path) -> Iterator[str]:
+    """Today's digest, and then the one that version 0.1 gave the same folder.
+
+    They cover sentence-transformers' modules, but not a trainer's checkpoints.
+    """
     listing = folder / "modules.json"
     listed = listing.read_bytes() if listing.is_file() else b""
     modules = [path for path in folder.iterdir() if b'"' + os.fsencode(path.name) in listed]
     within = [path for module in modules for path in module.rglob("*")]
-    paths = sorted({*folder.glob("*"), *folder.glob("[0-9]*_*/*"), *within})
-    files = [path for path in paths if path.suffix in _MODEL_SUFFIXES and path.is_file()]
-    return cache_key([(str(path.relative_to(folder)), file_digest(path)) for path in files])
+    usual = {*folder.glob("*"), *folder.glob("[0-9]*_*/*")}
+    for paths in ({*usual, *within}, {path for path in usual if path.suffix != ".jinja"}):
+        files = [p for p in sorted(paths) if p.suffix in _MODEL_SUFFIXES and p.is_file()]
+        yield cache_key([(str(path.relative_to(folder)), file_digest(path)) for path in files])
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
-from graphmill.hf.recipes import TokenizerOptions, Truncation
 from graphmill.hf.repositories import Repository
+from graphmill_models.items.recipes import TokenizerOptions, Truncation
 
 Count = Annotated[int, Meta(gt=0)]
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]

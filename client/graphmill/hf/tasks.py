@@ -3,9 +3,9 @@
 from typing import Any, get_args
 
 from graphmill.hf.modules import MODEL_FILE, Chain, read_chain
-from graphmill.hf.recipes import Activation, Task
 from graphmill.hf.repositories import Repository
 from graphmill_models.errors import InvalidGraph
+from graphmill_models.items.recipes import Activation, Task
 
 _OTHER_TASKS = {
     "ForCausalLM": "text generation",

@@ -1,15 +1,16 @@
-"""A model's tokenizer, kept on disk in the form that loads without transformers or torch."""
+"""A model's tokenizer, as the one file that loads without transformers or torch."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from graphmill.files.cache import cache_folder, cache_key
 from graphmill.files.writers import atomically
-from graphmill.hf.recipes import Recipe, TokenizerOptions
 from graphmill.hf.repositories import Repository, installed
-from graphmill_models.errors import InvalidGraph, NotFound
+from graphmill_models.codecs.texts import open_tokenizer, unknown_token
+from graphmill_models.errors import InvalidGraph
+from graphmill_models.items.recipes import TOKENIZER_FILE, Recipe, TokenizerOptions
+from graphmill_models.tensors import Digest, digest
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -17,41 +18,31 @@ if TYPE_CHECKING:
 _PROBES = (("A few words, of Text. \u00c9\u2603 12", None), ("one [SEP] </s> text", "and another"))
 
 
-def open_tokenizer(recipe: Recipe) -> "Tokenizer":
-    installed("transformers")
-    from tokenizers import Tokenizer
-
-    if not _path(recipe).exists():
-        _remember(recipe, load_pretrained(repository_of(recipe), recipe.tokenizer))
-    tokenizer: Tokenizer = Tokenizer.from_file(str(_path(recipe)))
-    tokenizer.encode_special_tokens = recipe.splits_special_tokens
-    if recipe.lower_case:
-        _lower_case(tokenizer)
-    return tokenizer
+def keep_file(data: bytes) -> Digest:
+    """Puts one of a recipe's files in the cache, under its hash."""
+    name = digest(data)
+    with atomically(cache_folder("hf") / name) as file:
+        file.write(data)
+    return name
 
 
-def _lower_case(tokenizer: "Tokenizer") -> None:
-    """Inside the tokenizer, which has by then set aside special tokens such as [SEP]."""
-    from tokenizers.normalizers import Lowercase, Sequence
-
-    given: Any = tokenizer.normalizer
-    steps = list(given) if hasattr(given, "__getitem__") else [given] * (given is not None)
-    if not any(isinstance(step, Lowercase) for step in steps):
-        tokenizer.normalizer = Sequence([Lowercase(), *steps])
+def cached_file(name: Digest) -> bytes | None:
+    path = cache_folder("hf") / name
+    return data if path.is_file() and digest(data := path.read_bytes()) == name else None
 
 
-def unknown_token(tokenizer: "Tokenizer") -> str:
-    return getattr(tokenizer.model, "unk_token", None) or "<unk>"
-
-
-def repository_of(recipe: Recipe) -> Repository:
-    repository = Repository(recipe.model, recipe.revision)
-    if repository.is_folder and not Path(recipe.model).is_dir():
-        raise NotFound(
-            f"this graph was added from the folder {recipe.model}, which is not on this machine. "
-            "Copy the folder here, for its tokenizer or image settings"
-        )
-    return repository
+def tokenizer_of_model(recipe: Recipe) -> bytes:
+    """For a graph that version 0.1 stored, which has no tokenizer of its own."""
+    # Without either option the key is the one that that version saved tokenizers under.
+    options = [recipe.tokenizer, recipe.truncation]
+    changed = options * (options != [{}, "longest_first"])
+    key = cache_key(recipe.model, recipe.revision, recipe.max_length, *changed)
+    if not (path := cache_folder("hf") / f"{key}.tokenizer.json").exists():
+        installed("transformers")
+        data = _as_file(recipe, load_pretrained(Repository.of(recipe), recipe.tokenizer))
+        with atomically(path) as file:
+            file.write(data)
+    return path.read_bytes()
 
 
 def load_pretrained(repository: Repository, options: TokenizerOptions) -> Any:
@@ -70,14 +61,15 @@ def load_pretrained(repository: Repository, options: TokenizerOptions) -> Any:
 
 def adopt(repository: Repository, recipe: Recipe, tokenizer: Any) -> Recipe:
     """Saves the tokenizer, and gives the recipe with those of its settings that the file lacks."""
+    data = _as_file(recipe, tokenizer)
     unknown = (tokenizer.unk_token or "") * (recipe.task == "token-classification")
     recipe = replace(
         recipe,
+        files={TOKENIZER_FILE: keep_file(data)},
         splits_special_tokens=bool(tokenizer.split_special_tokens),
         unknown_token=unknown * (unknown != unknown_token(tokenizer.backend_tokenizer)),
     )
-    _remember(recipe, tokenizer)
-    saved = open_tokenizer(replace(recipe, lower_case=False))
+    saved = open_tokenizer(replace(recipe, lower_case=False), data)
     saved.no_truncation()
     if not all(_agree(saved, tokenizer, *texts) for texts in _PROBES):
         raise repository.unsupported(
@@ -100,18 +92,9 @@ def _agree(saved: "Tokenizer", original: Any, first: str, second: str | None) ->
     return all(ours.get(name) == values for name, values in theirs.items())
 
 
-def _remember(recipe: Recipe, tokenizer: Any) -> None:
+def _as_file(recipe: Recipe, tokenizer: Any) -> bytes:
     backend = tokenizer.backend_tokenizer
     backend.no_padding()
     side = tokenizer.truncation_side
     backend.enable_truncation(recipe.max_length, strategy=recipe.truncation, direction=side)
-    with atomically(_path(recipe)) as file:
-        file.write(backend.to_str().encode())
-
-
-def _path(recipe: Recipe) -> Path:
-    # Without either option the key is the one that older graphs' tokenizers were saved under.
-    options = [recipe.tokenizer, recipe.truncation]
-    changed = options * (options != [{}, "longest_first"])
-    key = cache_key(recipe.model, recipe.revision, recipe.max_length, *changed)
-    return cache_folder("hf") / f"{key}.tokenizer.json"
+    return str(backend.to_str()).encode()

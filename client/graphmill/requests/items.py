@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from graphmill.requests import raw
 from graphmill.requests.arguments import checked, parse_options, plain
 from graphmill.transport.blobs import Blobs, to_tensor
 from graphmill.transport.values import to_array
@@ -14,6 +15,7 @@ from graphmill_models.api import jobs as api
 from graphmill_models.arrays import numpy_dtype
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.signatures import Signature
+from graphmill_models.items.recipes import Recipe
 from graphmill_models.options import JobOptions
 from graphmill_models.tensors import Output, Shape, Tensor
 
@@ -79,8 +81,8 @@ class CallOptions:
 class Packer:
     """Converts inputs to a graph's dtypes and checks them, before anything is uploaded."""
 
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
+    def __init__(self, signature: Signature, recipe: Recipe | None = None) -> None:
+        self.signature, self.recipe = signature, recipe
         self._ports = {
             port.name: (port.dtype, numpy_dtype(port.dtype)) for port in signature.inputs
         }
@@ -88,12 +90,16 @@ class Packer:
         self._passed: list[Shape] | None = None
 
     def pack(self, element: Any, item: api.Item) -> Packed:
-        """Completes `item` with `element`: inputs, or an `Item`."""
+        """Completes `item` with `element`: inputs, a raw item, or an `Item`."""
         if type(element) is Item:
             item.note = _note(element)
             if element.error is not None:
                 return failed(element, item, element.error)
             element = element.inputs
+        if self.recipe and raw.is_raw(element, self._ports):
+            return _pack_raw(self.recipe, element, item)
+        if type(element) is raw.EncodedInputs:
+            item.codec = element.stamp
         inputs: dict[str, Tensor | Output] = {}
         blobs: Blobs = {}
         shapes, size = [], _ITEM_OVERHEAD + len(item.note)
@@ -147,6 +153,13 @@ class Packer:
                 yield from self._leaves(f"{name}_{key}", child)
         else:
             yield name, value
+
+
+def _pack_raw(recipe: Recipe, element: Any, item: api.Item) -> Packed:
+    [(form, tensor)] = raw.pack(recipe, element).items()
+    data, blobs = np.frombuffer(tensor.data or b"", np.uint8), Blobs()
+    item.inputs = {form: to_tensor(data, "uint8", blobs)}
+    return Packed(item, blobs, _ITEM_OVERHEAD + len(item.note) + data.size)
 
 
 def pack_item(

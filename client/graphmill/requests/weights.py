@@ -44,6 +44,8 @@ async def upload_model(
             )
         model = await link.offload(partial(hf.load, model))
     if isinstance(model, hf.HubModel):
+        files = {name: partial(memoryview, data) for name, data in model.files.items()}
+        await upload_lazily(link, files)
         model, codec, options = model.converted, model.codec, {**model.options, **options}
     if not isinstance(model, Converted):
         export = partial(

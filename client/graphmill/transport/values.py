@@ -1,5 +1,6 @@
 """From a caller's tensors, lists and numbers to NumPy arrays of the dtype that is wanted."""
 
+import os
 import sys
 from collections.abc import Mapping
 from functools import cache
@@ -18,6 +19,8 @@ _NAMES = {numpy_dtype(name): name for name in ITEM_BYTES}
 _FOREIGN = {f"torch.{name}": name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
 """torch gives NumPy none of these, so their bits cross over as integers."""
 _FEW = 16
+_FILE_BYTES = 2**22
+"""A guess, for an image that has not been read."""
 
 
 def is_tensor(value: object) -> bool:
@@ -28,6 +31,8 @@ def count_numbers(value: Any) -> int:
     """About how many numbers the tensors and lists in `value` hold, without reading them."""
     if isinstance(value, np.ndarray):
         return value.size
+    if isinstance(value, bytes | os.PathLike):
+        return len(value) if isinstance(value, bytes) else _FILE_BYTES
     if isinstance(value, list | tuple):
         if len(value) > _FEW:
             return len(value) * count_numbers(value[0])

@@ -1,6 +1,6 @@
 """Submitting jobs, and learning how they end."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -30,6 +30,10 @@ class Item(Request, gc=False):
     """Comes back with the result, unread."""
     error: str | None = None
     """The client could not make this item: it is recorded as a failed job, in its place."""
+    item: Any = None
+    """In place of `inputs`, on an `hf:` graph: a text, a pair of texts or an image."""
+    codec: Text | None = None
+    """On inputs from a client's `encode`: the `encoding_stamp` that the graph must still have."""
 
 
 Items = Annotated[list[Item], Meta(min_length=1, max_length=limits.JOBS_PER_REQUEST)]
@@ -50,6 +54,8 @@ class Submit(Request):
     wait: Wait = 0
     draft: Name | None = None
     """Holds the `start` items that come before these."""
+    params: dict[str, Any] | None = None
+    """Short for `options.params`."""
 
 
 class ExtendDraft(Request):
@@ -80,6 +86,13 @@ class Result(Struct, omit_defaults=True, gc=False):
     outputs: Tensors = {}
     error: Failure | None = None
     note: bytes = b""
+    answer: dict[str, Any] | None = None
+    """In JSON, a raw item's columns. In MessagePack they are among the `outputs`."""
+    tokens: int = 0
+    """How many the model read of a raw item."""
+    truncated: bool = False
+    codec: str = ""
+    """Tells a client's `decode` which codec reads these outputs."""
 
 
 class Accepted(Struct):
@@ -121,6 +134,9 @@ class JobInfo(Struct):
     error: Failure | None
     cursor: str | None
     """Its place in the feed of ended jobs."""
+    tokens: int = 0
+    """How many the model read of a raw item."""
+    truncated: bool = False
 
 
 class Insights(Struct):

@@ -6,7 +6,7 @@ large for the broker, which the worker fetches. `graphmill.nudge` asks for a hea
 A dedicated worker has no broker, and learns of both by `POLL`.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -45,6 +45,7 @@ class Revision(Struct, frozen=True):
     """From each of the graph's variables, constants included, to the session's name for it."""
     options: GraphOptions
     training: Training | None
+    codec: dict[str, str] = {}
 
 
 class Work(Struct, omit_defaults=True, gc=False):
@@ -65,6 +66,8 @@ class Work(Struct, omit_defaults=True, gc=False):
     """The shapes that a build was asked to prepare for."""
     chained: bool = False
     """Other jobs wait for its outputs, which are worth keeping on the device."""
+    params: dict[str, Any] | None = None
+    """Set, even if empty, on a job whose input is a raw item."""
 
 
 class Task(Struct, omit_defaults=True):
@@ -141,13 +144,18 @@ class Outcome(Struct, omit_defaults=True, gc=False):
     """A writer's hash of its outputs, which a replay is compared with."""
     dump: Tensors | None = None
     profile: list[NodeTime] | None = None
+    tokens: int = 0
+    """How many the model read of a raw item."""
+    truncated: bool = False
+    codec: str = ""
+    """On an `hf:` graph's own outputs: its recipe's `decoding_stamp`. The scheduler sets it."""
 
 
 class Report(Struct, omit_defaults=True):
     outcomes: list[Outcome] = []
     """A job that has none is queued again."""
     seconds: float = 0.0
-    """The device time that the jobs took, without loading and building."""
+    """The device time that the jobs took, without loading and building, and the time to encode."""
     loading: float = 0.0
     """The seconds spent loading variables, replaying the log and building."""
     written: list[str] | None = None

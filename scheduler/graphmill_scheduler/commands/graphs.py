@@ -61,8 +61,8 @@ def add(
         return _install(tx, session, graph, corrected)
     if same := _already_there(tx, session, graph, upload, request.options, request.replace):
         info = _info(tx, same)
-        # No Conflict: a codec also differs when its model was only moved, or got a new README.
-        info.warnings += [_OLD_CODEC] * (info.codec != upload.codec)
+        if not policy.same_codec(upload, definitions.of(tx, same.revision).upload):
+            info.warnings.append(_OLD_CODEC)
         return info
     chosen = policy.resolve(upload, request.options, sessions.own_options(session))
     existing = _existing(tx, session)
@@ -127,12 +127,14 @@ def _already_there(
     if (graph := tx.named(Graph, "session", session.id, check_name("graph", name))) is None:
         return None
     stored = definitions.of(tx, graph.revision)
+    same_codec = policy.same_codec(upload, stored.upload)
     parts = {
         "operations": stored.upload.graph == upload.graph,
         "weights": stored.upload.weights == upload.weights,
         "options": _same_options(stored.given, given),
+        "labels, prompts, tokenizer or image settings": same_codec is not False,
     }
-    if all(parts.values()) and not (replacing and stored.upload.codec != upload.codec):
+    if all(parts.values()) and (same_codec or not replacing):
         return graph
     if not replacing:
         other = " and ".join(part for part, same in parts.items() if not same)

@@ -5,6 +5,7 @@ from sqlalchemy import select, update
 
 from graphmill_models.api.protocol import LoggedWrite, Outcome, Report
 from graphmill_models.errors import InvalidInput
+from graphmill_models.items.forms import ANSWER
 from graphmill_models.sql.tables import (
     JOBS,
 )
@@ -57,6 +58,7 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     succeeded = [ending for ending in ended if ending.outcome.status == "succeeded"]
     if task.revision is not None:
         _learn(tx, session, task, report, succeeded)
+        _stamp(tx, task.revision, succeeded)
     if task.barrier and task.kind == "run":
         _commit_writes(tx, session, task, ended)
     # Requeued first, so that every job that an ending reaches is in a settled state.
@@ -106,6 +108,14 @@ def _verified(tx: Transaction, session: Session, job: Job, outcome: Outcome) -> 
     return Ending(job, outcome)
 
 
+def _stamp(tx: Transaction, revision: int, succeeded: list[Ending]) -> None:
+    """Outputs outlive their revision, and a client must not decode them by a later one's labels."""
+    if succeeded and (recipe := definitions.of(tx, revision).upload.recipe):
+        for ending in succeeded:
+            if ANSWER not in ending.outcome.outputs:
+                ending.outcome.codec = recipe.decoding_stamp
+
+
 def _learn(
     tx: Transaction, session: Session, task: Task, report: Report, succeeded: list[Ending]
 ) -> None:
@@ -132,8 +142,9 @@ def _learn(
     if graph and graph.id < revision.id:
         names = definitions.of(tx, revision.id).options.summary
         for step, ending in enumerate(succeeded if names else (), graph.steps):
-            values = {name: ending.outcome.outputs[name] for name in names or ()}
-            events.record(tx, session, "summary", graph.name, step, values)
+            if ANSWER not in (outputs := ending.outcome.outputs):
+                values = {name: outputs[name] for name in names or ()}
+                events.record(tx, session, "summary", graph.name, step, values)
         graph.steps += len(succeeded)
 
 

@@ -38,7 +38,9 @@ def model_of(tx: Transaction, graph: Graph) -> str:
         definition = definitions.of(tx, graph.revision)
         options = {k: v for k, v in definition.options.given().items() if k in _CHANGE_ANSWERS}
         upload = definition.upload
-        return digest(_encode((upload.graph, upload.weights, definition.bindings, options)))[:32]
+        parts = (upload.graph, upload.weights, definition.bindings, options)
+        stamp = [upload.recipe.stamp] if upload.recipe else []
+        return digest(_encode((*parts, *stamp)))[:32]
 
     return tx.shared(("model", graph.revision), compute)
 

@@ -122,7 +122,16 @@ def of(tx: Transaction, numbers: list[int]) -> list[Result]:
 
 
 def present(number: int, ended: Outcome, note: bytes | None) -> Result:
-    return Result(job_id(number), _STATUSES[ended.status], ended.outputs, ended.error, note or b"")
+    return Result(
+        job_id(number),
+        _STATUSES[ended.status],
+        ended.outputs,
+        ended.error,
+        note or b"",
+        tokens=ended.tokens,
+        truncated=ended.truncated,
+        codec=ended.codec,
+    )
 
 
 def expiry(what: str) -> Failure:

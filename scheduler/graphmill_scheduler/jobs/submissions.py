@@ -11,6 +11,7 @@ from graphmill_models.api.protocol import Registration, Work
 from graphmill_models.errors import Conflict, InvalidInput, NotFound
 from graphmill_models.graph import operators
 from graphmill_models.ids import job_id
+from graphmill_models.items.forms import form_of
 from graphmill_models.jobs import Call, Dump, parse_steps
 from graphmill_models.options import JobOptions
 from graphmill_models.sql.tables import JOBS, WORKERS
@@ -30,6 +31,7 @@ from graphmill_scheduler.jobs import (
     transitions,
 )
 from graphmill_scheduler.jobs.transitions import JobTemplate, NewJob
+from graphmill_scheduler.policy import items as raw_items
 from graphmill_scheduler.policy.inputs import InputChecker, JobSize
 from graphmill_scheduler.sessions import definitions, sessions
 from graphmill_scheduler.tenants import blobs
@@ -132,6 +134,7 @@ def _again(tx: Transaction, job: Job) -> int:
         keep_for=keep_for,
         time_limit=work.time_limit,
         profile=work.profile,
+        params=work.params or None,
     )
     target = work.call or sessions.find_graph(tx, session, tx.need(Revision, job.revision).name)
     inputs = {name: replace(tensor, origin=None) for name, tensor in work.inputs.items()}
@@ -171,9 +174,10 @@ class Intake:
         )
         above = definition.options if definition else sessions.own_options(session)
         self._options, self._checker = tx.shared(
-            (self._graph.revision if self._graph else session.id, asked),
+            (self._graph.revision if self._graph else session.id, pack(asked)),
             lambda: (options.resolve(asked, above, options.DEFAULTS), InputChecker(definition)),
         )
+        raw_items.check_params(definition, asked.params)
         self._trains = bool(definition and definition.training)
         self._dump, self._dumped_steps = self._dump_rule()
         self._refused: dict[int, str] = {}
@@ -226,7 +230,8 @@ class Intake:
     def _recall(self, item: Item, number: int) -> int | None:
         target = self._graph.name if self._graph else self._call
         model = keys.model_of(self._tx, self._graph) if self._graph else ""
-        key = keys.Key(self._session, "job", item.key or "", (target, self._asked, item), model)
+        bare = replace(item, codec=None)
+        key = keys.Key(self._session, "job", item.key or "", (target, self._asked, bare), model)
         try:
             if known := key.recall(self._tx):
                 return known[0]
@@ -245,7 +250,8 @@ class Intake:
         if number in self._refused:
             return NewJob(number, None, note=note)
         try:
-            inputs, size = self._inputs(item, number)
+            raw_size = self._check_raw(item)
+            inputs, size = self._inputs(item, number, raw_size is not None)
             if not self._trains and (item.lr is not None or self._asked.lr is not None):
                 raise InvalidInput("lr is for training, and this job has no optimizer")
         except (InvalidInput, NotFound) as error:
@@ -265,13 +271,29 @@ class Intake:
             profile=bool(chosen.profile),
             dump=self._dump if self._dump and any(step in r for r in self._dumped_steps) else None,
             call=self._call,
+            params=None if raw_size is None else chosen.params or {},
         )
-        return NewJob(number, pack(work), size, note, needs=len(item.inputs) - len(inputs))
+        return NewJob(
+            number, pack(work), raw_size or size, note, needs=len(item.inputs) - len(inputs)
+        )
 
-    def _inputs(self, item: Item, number: int) -> tuple[Tensors, JobSize]:
+    def _check_raw(self, item: Item) -> JobSize | None:
+        """The size of a raw item, or None for tensors."""
+        if item.item is not None:
+            raise InvalidInput("only a graph's jobs take an item; give inputs")
+        if form := form_of(item.inputs):
+            return raw_items.measure(self._definition, form, item.inputs)
+        if self._asked.params:
+            raise InvalidInput("params are for raw items, and this job has tensors")
+        if item.codec:
+            raw_items.check_encoding(self._definition, item.codec)
+        return None
+
+    def _inputs(self, item: Item, number: int, is_raw: bool) -> tuple[Tensors, JobSize]:
+        checker = InputChecker(None) if is_raw else self._checker
         if all(type(v) is Tensor and not (v.blob or v.origin) for v in item.inputs.values()):
             inputs = cast(Tensors, item.inputs)
-            return inputs, self._checker.measure(inputs)
+            return inputs, checker.measure(inputs)
         tx, tenant = self._tx, self._session.tenant
         # Only the scheduler says where a tensor came from: workers trust it.
         inputs = {n: replace(v, origin=None) for n, v in item.inputs.items() if type(v) is Tensor}
@@ -280,7 +302,7 @@ class Intake:
             expected = [port.name for port in self._definition.upload.signature.inputs]
             if item.inputs.keys() != set(expected):
                 raise InvalidInput(f"expected the inputs {expected}; got {list(item.inputs)}")
-        size = (InputChecker(None) if references else self._checker).measure(inputs)
+        size = (InputChecker(None) if references else checker).measure(inputs)
         for tensor in inputs.values():
             blobs.require(tx, tenant, blob_sizes([tensor]))
         if references:

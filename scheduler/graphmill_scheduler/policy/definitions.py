@@ -13,6 +13,7 @@ from graphmill_models.graph import graphs, optimizers, precision
 from graphmill_models.graph.graphs import Variable, WrongGradients
 from graphmill_models.graph.optimizers import ParameterGroup, Training
 from graphmill_models.graph.signatures import Signature
+from graphmill_models.items.recipes import Recipe, recipe_of
 from graphmill_models.options import GraphOptions, SessionOptions
 from graphmill_models.tensors import Digest, digest
 from graphmill_scheduler.policy import globs
@@ -37,6 +38,10 @@ class Upload(Struct, frozen=True):
     wrong_gradients: list[WrongGradients] = []
     lowered: frozenset[str] | None = None
     """The variables that a lower precision lowers. None in what version 0.1 stored."""
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return recipe_of(self.codec)
 
     def lowers(self, variable: Variable) -> bool:
         if self.lowered is None:
@@ -83,18 +88,27 @@ def corrects(upload: Upload, graph: graphs.Graph | None, stored: Upload) -> bool
     """Whether this is the stored model again, but with other findings about it.
 
     The comparison with its module may have been skipped on one side. Or version 0.1 stored it,
-    which fixed an LSTM's length and let some wrong sizes of 1 through.
+    which fixed an LSTM's length and let some wrong sizes of 1 through, and kept no tokenizer.
     """
     if upload.weights != stored.weights:
         return False
     if upload.graph == stored.graph:
-        return upload.wrong_gradients != stored.wrong_gradients
+        completed = upload.recipe and stored.recipe and upload.recipe.completes(stored.recipe)
+        return upload.wrong_gradients != stored.wrong_gradients or bool(completed)
     if stored.lowered is not None or upload.signature.example() != stored.signature.example():
         return False
     assert graph is not None
     body = precision.unmarked(graph.body)
     as_then = msgspec.structs.replace(graph, signature=stored.signature, body=body)
     return digest(graphs.encode(as_then)) == stored.graph
+
+
+def same_codec(upload: Upload, stored: Upload) -> bool | None:
+    """None if that cannot be told: what is not in a recipe may have changed, or only moved."""
+    new, old = upload.recipe, stored.recipe
+    if upload.codec == stored.codec or (new and old and old.completes(new)):
+        return True
+    return new.stamp == old.stamp if new and old and new.is_whole and old.is_whole else None
 
 
 def session_name(name: str, chosen: GraphOptions) -> str:

@@ -150,4 +150,6 @@ def _info(tx: Transaction, row: _Listed) -> JobInfo:
         waiting_for=None,
         error=outcome.error if outcome else None,
         cursor=job_id(row.cursor) if row.cursor else None,
+        tokens=outcome.tokens if outcome else 0,
+        truncated=bool(outcome and outcome.truncated),
     )

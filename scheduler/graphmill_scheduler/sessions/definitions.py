@@ -5,6 +5,7 @@ from typing import cast
 
 from sqlalchemy import delete, exists, select
 
+from graphmill_models import limits
 from graphmill_models.api import protocol
 from graphmill_models.errors import NotFound
 from graphmill_models.sql.tables import (
@@ -42,7 +43,9 @@ def add(tx: Transaction, session: Session, name: str, definition: Definition) ->
     """Gives the id of the new revision."""
     number = tx.insert(Revision(tx.next_serial(), session.id, name)).id
     tx.put(DEFINITIONS, revision=number, body=pack(definition))
-    blobs.refer(tx, session.tenant, number, [definition.upload.graph])
+    files = list(recipe.files.values()) if (recipe := definition.upload.recipe) else []
+    blobs.require_within(tx, session.tenant, files, limits.CODEC_FILE_BYTES)
+    blobs.refer(tx, session.tenant, number, [definition.upload.graph, *files])
     return number
 
 
@@ -81,6 +84,7 @@ def revision(tx: Transaction, number: int, reaches: Callable[[str], bool]) -> pr
     if row is None or not reaches(tx.need(Session, row.session).tenant):
         raise NotFound(f"the graph with revision {number} has been removed")
     found = of(tx, number)
+    upload = found.upload
     return protocol.Revision(
-        number, row.name, found.upload.graph, found.bindings, found.options, found.training
+        number, row.name, upload.graph, found.bindings, found.options, found.training, upload.codec
     )

@@ -191,6 +191,11 @@ def require(tx: Transaction, tenant: str, sizes: Mapping[Digest, int]) -> None:
             raise InvalidInput(f"the blob {digest} has {stored[digest]} bytes; expected {size}")
 
 
+def require_within(tx: Transaction, tenant: str, digests: list[Digest], most: int) -> None:
+    stored = dict(tx.tuples(_SIZES, tenant=tenant, digests=digests)) if digests else {}
+    require(tx, tenant, {digest: min(stored.get(digest, 0), most) for digest in digests})
+
+
 def refer(tx: Transaction, tenant: str, owner: int, digests: Iterable[Digest]) -> None:
     tx.run_many(
         _REFER, [{"owner": owner, "digest": digest, "tenant": tenant} for digest in digests]

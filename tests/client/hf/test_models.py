@@ -14,7 +14,8 @@ import transformers
 from PIL import Image
 
 from graphmill import hf
-from graphmill_models.errors import InvalidGraph, InvalidInput, NotFound
+from graphmill.hf.repositories import Repository
+from graphmill_models.errors import Conflict, InvalidGraph, InvalidInput, NotFound
 from tests.client.hf.answers import answers, close
 from tests.client.hf.tiny import MAX_LENGTH, TEXTS, VOCABULARY, save_bert, save_tokenizer, save_vit
 
@@ -134,7 +135,9 @@ def test_image_classifier_equals_the_pipeline_for_every_form_of_image(tmp_path):
 
 def test_image_that_resizing_would_blow_up_is_refused(tmp_path):
     transformers.ConvNextImageProcessorPil(size={"shortest_edge": 224}).save_pretrained(tmp_path)
-    recipe = {"model": str(tmp_path), "revision": "", "task": "image-classification"}
+    (tmp_path / "config.json").write_text("{}")
+    revision = Repository.find(str(tmp_path)).revision
+    recipe = {"model": str(tmp_path), "revision": revision, "task": "image-classification"}
     codec = hf.open_codec({"recipe": json.dumps(recipe)})
     assert codec.encode(Image.new("L", (1, 50)))["pixel_values"].shape == (1, 3, 224, 224)
     with pytest.raises(InvalidInput, match="too narrow, at 1 x 50,000"):
@@ -152,17 +155,41 @@ def test_long_text_is_truncated_with_a_warning(classifier):
 def test_words_after_a_long_run_that_gives_no_tokens_are_read(classifier, filler):
     codec = hf.open_codec(hf.load(classifier).codec)
     text = f"good {filler * 100_000} bad film"
-    inputs, truncated = codec.prepare(text)
+    inputs, truncated, _ = codec.prepare(text)
     expected = transformers.AutoTokenizer.from_pretrained(classifier)(text)["input_ids"]
     assert (inputs["input_ids"][0].tolist(), truncated) == (expected, False)
 
 
 def test_filler_past_the_limit_is_refused_but_a_long_text_is_not(classifier, monkeypatch):
-    monkeypatch.setattr("graphmill.hf.codecs.MOST_CHARACTERS", 50_000)
+    monkeypatch.setattr("graphmill_models.codecs.texts.MOST_CHARACTERS", 50_000)
     codec = hf.open_codec(hf.load(classifier).codec)
     with pytest.raises(InvalidInput, match="only 3 tokens in the 50,000 that are read"):
         codec.prepare("good" + " " * 60_000 + "bad")
     assert codec.prepare("good " * 60_000).truncated
+
+
+@pytest.mark.parametrize("words", [(900, 901), (901, 900), (900, 900), (300, 400), (5, 900)])
+def test_pair_of_long_texts_is_cut_as_its_tokenizer_cuts_it(classifier, words):
+    pair = "good " * words[0], "bad " * words[1]
+    expected = transformers.AutoTokenizer.from_pretrained(classifier)(*pair, truncation=True)
+    inputs = hf.open_codec(hf.load(classifier).codec).prepare(pair).inputs
+    assert inputs["input_ids"][0].tolist() == expected["input_ids"]
+
+
+def test_several_rows_of_one_item_are_padded_as_the_tokenizer_pads_them(classifier):
+    codec, pairs = hf.open_codec(hf.load(classifier).codec), [("good", text) for text in TEXTS]
+    prepared = codec.stack([codec.tokenize(pair, MAX_LENGTH) for pair in pairs], truncated=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(classifier)
+    expected = tokenizer(*map(list, zip(*pairs, strict=True)), truncation=True, padding=True)
+    assert {name: rows.tolist() for name, rows in prepared.inputs.items()} == dict(expected)
+    assert prepared.tokens == np.sum(expected["attention_mask"])
+
+
+def test_machine_without_tokenizers_is_told_to_install_it(classifier, monkeypatch):
+    codec = hf.open_codec(hf.load(classifier).codec)
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(InvalidGraph, match="pip install tokenizers"):
+        codec.encode("good")
 
 
 def test_entities_at_the_end_of_a_long_text_have_their_places_in_it(tmp_path):
@@ -190,20 +217,26 @@ def test_second_load_imports_neither_torch_nor_transformers(classifier):
     assert subprocess.check_output([sys.executable, "-c", script, classifier]) == b"set()\n"
 
 
-def test_codec_works_where_the_model_was_never_exported(classifier, tmp_path, monkeypatch):
-    codec = hf.load(classifier).codec
-    expected = hf.open_codec(codec).encode(TEXTS[3])
-    monkeypatch.setenv("GRAPHMILL_CACHE", str(tmp_path))
-    np.testing.assert_equal(hf.open_codec(codec).encode(TEXTS[3]), expected)
+def test_file_that_the_cache_has_lost_is_exported_again(classifier, cache):
+    model = hf.load(classifier)
+    [blob] = hf.open_codec(model.codec).recipe.files.values()
+    (cache / "hf" / blob).write_text("damaged")
+    assert hf.load(classifier).files == model.files
 
 
-def test_codec_in_the_first_releases_form_still_opens(classifier):
+def first_releases_codec(folder, revision):
     recipe = (
-        '{"model":%s,"revision":"0123456789abcdef","task":"text-classification",'
+        '{"model":%s,"revision":"%s","task":"text-classification",'
         '"labels":["no","yes"],"activation":"softmax","max_length":24,"prompt":"The ",'
         '"lower_case":true,"fills":{"input_ids":0,"attention_mask":0},"pads":true}'
     )
-    codec = hf.open_codec({"recipe": recipe % json.dumps(classifier)})
+    return hf.open_codec({"recipe": recipe % (json.dumps(folder), revision)})
+
+
+def test_codec_in_the_first_releases_form_opens_while_its_folder_is_unchanged(classifier):
+    with pytest.raises(Conflict, match="has changed since this graph was added"):
+        first_releases_codec(classifier, "0123456789abcdef").encode("Film")
+    codec = first_releases_codec(classifier, Repository.find(classifier).revision)
     tokens = [VOCABULARY[index] for index in codec.encode("Film")["input_ids"][0]]
     assert tokens == ["[CLS]", "the", "film", "[SEP]"]
     assert codec.decode({"logits": np.log([[1, 3]])}) == close([{"label": "yes", "score": 0.75}])[0]
@@ -249,11 +282,12 @@ def test_incomplete_folders_are_refused(classifier, tmp_path):
         hf.load(headless)
 
 
-def test_a_client_without_the_extra_is_told_to_install_it(classifier, monkeypatch):
+def test_only_adding_a_model_needs_the_extra(classifier, monkeypatch):
     def absent(name):
         raise PackageNotFoundError(name)
 
     codec = hf.open_codec(hf.load(str(classifier)).codec)
     monkeypatch.setattr("graphmill.hf.repositories.version", absent)
-    with pytest.raises(InvalidGraph, match=r"need transformers: pip install 'graphmill\[hf\]'"):
-        codec.encode("A graph that another machine added.")
+    assert codec.encode("good")["input_ids"].shape == (1, 3)
+    with pytest.raises(InvalidGraph, match=r"pip install 'graphmill\[hf\]'"):
+        hf.load(str(classifier))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from graphmill.hf.pictures import open_picture
+from graphmill_models.codecs.pictures import open_picture
 from graphmill_models.errors import InvalidInput
 
 GREY = np.array([[0, 85, 170], [255, 255, 0]], np.uint8)

@@ -24,6 +24,7 @@ from graphmill_worker.devices.events import EventManager
 from graphmill_worker.devices.interface import Device, DevicePoisoned
 from graphmill_worker.execution import watches
 from graphmill_worker.execution.calls import OpRunner
+from graphmill_worker.execution.items import Codecs, RawItems
 from graphmill_worker.execution.loading import Built, Loader, inspect
 from graphmill_worker.execution.outcomes import TaskStopped, combined, output_bytes, split_cancelled
 from graphmill_worker.execution.reads import ReadRunner
@@ -58,6 +59,7 @@ class Executor:
         self._memory = Memory(budget, device, upstream, counters, self._ops.release)
         self._runtime = Runtime(device, events, self._memory, counters)
         self._loader = Loader(self._runtime, upstream, self._compiler)
+        self._codecs = Codecs(upstream)
         self._lock = threading.Lock()
         self._oversized = threading.Lock()
         """Held for a job whose inputs alone exceed a round, so that two are never here at once."""
@@ -92,16 +94,19 @@ class Executor:
         until = time.monotonic() + _ROUNDS_SECONDS
         for works, nbytes in in_rounds(task.jobs, most):
             with watches.locked(self._oversized, watch) if nbytes > most else nullcontext():
-                jobs, failures = self._fetch(replace(task, jobs=works))
+                items = RawItems(self._codecs, self._upstream, task)
+                jobs, failures = self._fetch(replace(task, jobs=works), items)
                 outbox.add(failures)
                 while jobs:
-                    may_go_on = self._round(task, jobs, watch, outbox)
+                    may_go_on = self._round(task, jobs, items, watch, outbox)
                     # Nobody else may have a writer's session between rounds, so it has only one.
                     if not may_go_on or task.writes or time.monotonic() > until:
                         return outbox.stored
         return outbox.stored
 
-    def _round(self, task: Task, jobs: list[Job], watch: Watch, outbox: Outbox) -> bool:
+    def _round(
+        self, task: Task, jobs: list[Job], items: RawItems, watch: Watch, outbox: Outbox
+    ) -> bool:
         """Takes the jobs that it ends out of `jobs`, and says False if the task was stopped."""
         with ExitStack() as until_stored:
             with self._holding_device(task.session, watch):
@@ -110,7 +115,7 @@ class Executor:
                 computed = self._compute(task, session, built.build, jobs, watch)
                 nbytes = output_bytes(computed)
                 until_stored.enter_context(self._memory.sending(nbytes))
-            report = combined([built.report, computed])
+            report = combined([built.report, items.decode(computed)])
             report.handed_back = self.lost_in not in (None, task.id)
             # Their inputs are freed before their outputs are sent.
             ended = {outcome.id for outcome in report.outcomes}
@@ -118,7 +123,7 @@ class Executor:
             outbox.add(report)
         return not jobs or nbytes > self._memory.round_bytes
 
-    def _fetch(self, task: Task) -> Fetched:
+    def _fetch(self, task: Task, items: RawItems) -> Fetched:
         """The jobs with their inputs at hand."""
         if task.kind == "build":
             return Fetched([Job(work, {}) for work in task.jobs], Report())
@@ -126,7 +131,9 @@ class Executor:
         prefetch = 0 if task.kind == "op" else int(self._memory.budget * _PREFETCH_SHARE)
         find_kept = partial(self._memory.find_kept, task.session)
         fetcher = Fetcher(self._upstream, self._runtime.device, task.tenant, prefetch, find_kept)
-        return fetcher.fetch(task.jobs)
+        plain = fetcher.fetch([work for work in task.jobs if work.params is None])
+        raw = items.encode([work for work in task.jobs if work.params is not None])
+        return Fetched(plain.jobs + raw.jobs, combined([plain.report, raw.report]))
 
     def _build(self, task: Task, session: Session, jobs: list[Job]) -> Built:
         """The task's graph, ready to run on the values that its jobs must see."""

@@ -7,10 +7,11 @@ import msgspec
 from msgspec import UNSET, Struct, inspect
 
 from graphmill_models import limits
-from graphmill_models.api.jobs import Item
+from graphmill_models.api.jobs import Item, Result
 from graphmill_models.api.variables import Assign
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.signatures import Signature
+from graphmill_models.items.forms import ANSWER, unpack_answer
 from graphmill_models.patterns import in_words
 from graphmill_models.tensors import Digest, Output, Shape, Tensor
 from graphmill_scheduler.http.admission import Claim
@@ -75,6 +76,14 @@ def _shown(value: Any, inline: list[Tensor]) -> Any:
         case Tensor(dtype, shape, bytes()):
             inline.append(value)
             return {"dtype": dtype, "shape": shape, "data": GAP}
+        case Result(outputs=held) if ANSWER in held and not any(t.blob for t in held.values()):
+            answer = unpack_answer(held[ANSWER].data or b"", held)
+            for name, cell in answer.items():
+                if isinstance(cell, Tensor):
+                    answer[name] = _shown(cell, inline)["data"]
+            return msgspec.structs.replace(value, outputs={}, answer=answer)
+        case Struct(answer=dict()):  # type: ignore[misc]
+            return value  # It is plain already, and an embedding is long to walk through.
         case Struct():
             return msgspec.structs.replace(value, **_shown(msgspec.structs.asdict(value), inline))
         case dict():
@@ -96,6 +105,9 @@ async def read(
 
     claim, intake = call.claim, TensorIntake(call, stow=call.caller.role != "worker")
     message = await outlines.decode(claim, body, body.size, _loads, slots)
+    if isinstance(message, dict) and isinstance(items := message.get("items"), list):
+        # A text or a pair may stand for {"item": …}.
+        message["items"] = [{"item": v} if isinstance(v, str | list) else v for v in items]
     for kind, owner, tensors in await claim.convert(body.size, list, _places(shape, message)):
         try:
             for name, value in tensors.items():

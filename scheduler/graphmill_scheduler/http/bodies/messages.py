@@ -64,7 +64,7 @@ class RequestDecoder(Generic[RequestT]):
 
     async def _json(self, call: Exchange, body: Spool) -> RequestT:
         signature = None
-        if self._has_signature:
+        if self._has_signature and not await _is_raw(body):
             graph = await call.read(graphs.describe, call.tenant, call.session, call.graph)
             signature = graph.signature
         request: RequestT = await json_tensors.read(call, body, self._shape, signature)
@@ -75,6 +75,12 @@ class RequestDecoder(Generic[RequestT]):
             name: values if name in self._lists or len(values) > 1 else values[0]
             for name, values in query(exchange).items()
         }
+
+
+async def _is_raw(body: Spool) -> bool:
+    """Only `inputs` need their graph's signature, and reading that costs a transaction."""
+    text = await body.read() if body.size <= _UNCOUNTED_BYTES else b""
+    return b'"item' in text and b'"inputs"' not in text
 
 
 def query(exchange: Exchange) -> dict[str, list[str]]:

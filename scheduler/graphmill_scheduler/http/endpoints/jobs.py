@@ -7,6 +7,7 @@ from graphmill_models.api import jobs as api
 from graphmill_models.api.basics import Changed, Empty
 from graphmill_models.errors import Error, NotFound, Unavailable
 from graphmill_models.ids import job_number
+from graphmill_scheduler.http import items
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.jobs import cancellations, drafts, results, submissions
@@ -41,6 +42,8 @@ async def cancel_all(step: Callable[[int | None], Awaitable[tuple[int, int | Non
 @endpoints.serve(api.SUBMIT)
 async def submit(call: Exchange, request: api.Submit) -> api.Accepted:
     try:
+        request.options = items.with_params(request.options, request.params)
+        await items.unfold(call, request.items, lenient=request.invalid == "fail")
         ids = await _submit(call, request)
     except Error as error:
         await _discard_refused(call, request.draft, error)
@@ -66,6 +69,7 @@ async def _submit(call: Exchange, request: api.Submit) -> list[str]:
 async def extend_draft(call: Exchange, request: api.ExtendDraft) -> Empty:
     draft = call.name("draft")
     try:
+        await items.unfold(call, request.items)
         await call.write(drafts.extend, call.tenant, call.session, call.graph, draft, request)
     except Error as error:
         await _discard_refused(call, draft, error)

@@ -1,5 +1,8 @@
 """One job at a time, with its outputs in the reply: the routes for curl."""
 
+from typing import Any
+
+import numpy as np
 from msgspec import Struct, field
 
 from graphmill_models import limits
@@ -12,6 +15,7 @@ from graphmill_models.ids import Text, job_number
 from graphmill_models.jobs import Status
 from graphmill_models.options import JobOptions
 from graphmill_models.tensors import Output, Tensor, Tensors
+from graphmill_scheduler.http import items
 from graphmill_scheduler.http.endpoints.jobs import accepted
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
@@ -29,19 +33,28 @@ class RunJob(Request):
     options: JobOptions = JobOptions()
     key: Text | None = None
     wait: Wait = limits.POLL_SECONDS
+    item: Any = None
+    """In place of `inputs`, on an `hf:` graph: a text, a pair of texts or an image."""
+    params: dict[str, Any] | None = None
+    """Short for `options.params`."""
 
 
 class ReadAnswer(Request):
     wait: Wait = 0
 
 
-class Answer(Struct):
+class Answer(Struct, omit_defaults=True):
     """A job that is still queued or running has neither outputs nor an error."""
 
     id: str
     status: Status
     outputs: Tensors
     error: Failure | None
+    answer: dict[str, Any] | None = None
+    """A raw item's columns. It has no `outputs`."""
+    tokens: int = 0
+    """How many the model read of a raw item."""
+    truncated: bool = False
 
 
 RUN = Route("POST", GRAPH + "/run", RunJob, Answer, "Submit one job, and wait for its outputs")
@@ -50,9 +63,12 @@ GET_ANSWER = Route("GET", JOB + "/result", ReadAnswer, Answer, "Get a job's outp
 
 @endpoints.serve(RUN)
 async def run(call: Exchange, request: RunJob) -> Answer:
-    submit = Submit([Item(request.inputs, request.key)], request.options)
+    item = Item(request.inputs, request.key, item=request.item)
+    submit = Submit([item], items.with_params(request.options, request.params))
+    await items.unfold(call, submit.items)
     [job] = await call.write(submissions.submit, call.tenant, call.session, call.graph, submit)
-    request.inputs.clear()  # The wait may be long.
+    item.inputs.clear()  # The wait may be long.
+    request.item = None
     ended = (await accepted(call, [job], request.wait)).results
     try:
         return await _answer(call, job, ended)
@@ -79,6 +95,9 @@ async def _answer(call: Exchange, job: str, ended: list[Result]) -> Answer:
         if not status.ended:
             return Answer(job, status, {}, None)
     [result] = ended or await _ended(call, job, 0)
+    if (answer := await items.answer_of(call, result)) is not None:
+        plain = {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in answer.items()}
+        return Answer(job, result.status, {}, None, plain, result.tokens, result.truncated)
     in_blobs = sum(tensor.nbytes for tensor in result.outputs.values() if tensor.blob)
     await call.claim.take(3 * min(in_blobs, INLINED_BYTES))
     outputs = await call.services.blobs.inline(call.tenant, result.outputs, INLINED_BYTES)

@@ -9,9 +9,16 @@ import os
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
+
+_FORMATS = (
+    *("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"),
+    *("JPEG2000", "DIB", "PCX", "QOI", "TGA"),
+)
+"""What bytes may be. Pillow knows more, but hands some, such as EPS, to another program to run."""
 
 _NEARLY_WHITE = 245
 _TIFF_BITS_PER_SAMPLE = 258
@@ -30,7 +37,7 @@ def open_picture(item: Any) -> Image.Image:
     """A path is only ever opened as a file, never fetched as a URL."""
     try:
         if isinstance(item, str | os.PathLike | bytes):
-            with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as image:
+            with _open_bytes(item) if isinstance(item, bytes) else Image.open(item) as image:
                 # An animated PNG may open with a stand-in for viewers that cannot play it.
                 if image.info.get("default_image"):
                     image.seek(1)
@@ -45,6 +52,22 @@ def open_picture(item: Any) -> Image.Image:
         "an image is a path, a file's bytes, a Pillow image, or a uint8 array of "
         f"height x width x channels; got {type(item).__name__} {getattr(item, 'dtype', '')}".strip()
     )
+
+
+def _open_bytes(data: bytes) -> Image.Image:
+    """Reads only the header, so that a small file of a huge image takes no memory."""
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
+    try:
+        image = Image.open(io.BytesIO(data), formats=formats)
+    except UnidentifiedImageError:
+        raise ValueError(f"it is none of {', '.join(formats)}") from None
+    if image.width * image.height > limits.IMAGE_PIXELS:
+        raise InvalidInput(
+            f"an image has at most {limits.IMAGE_PIXELS:,} pixels; "
+            f"got {image.width:,} x {image.height:,}"
+        )
+    return image
 
 
 def _as_seen(original: Image.Image) -> Image.Image:

@@ -3,14 +3,26 @@
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from graphmill.hf.recipes import NO_OFFSET, Recipe
-from graphmill.hf.tokenizers import unknown_token
 from graphmill_models.arrays import Array
+from graphmill_models.codecs.codec import Columns, Outputs, only_row
+from graphmill_models.codecs.texts import TextCodec, unknown_token
+from graphmill_models.items.params import TextParams
+from graphmill_models.items.recipes import NO_OFFSET, Recipe
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 OUTSIDE = "O"
+
+
+class EntityCodec(TextCodec[TextParams]):
+    columns = ("entities",)
+    takes_pairs = False
+
+    def to_columns(self, outputs: Outputs, item: Any, params: TextParams) -> Columns:
+        """Given the text as `item`, a word that the tokenizer lacks is spelled as it was there."""
+        tokens, scores = only_row(outputs, "tokens"), self.scores(only_row(outputs, "logits"))
+        return {"entities": group_entities(tokens, scores, self.recipe, self.tokenizer, item)}
 
 
 class Token(NamedTuple):

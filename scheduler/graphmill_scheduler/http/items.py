@@ -1,0 +1,93 @@
+"""Raw items over HTTP: from what a caller writes to a job's inputs, and from outputs to an answer.
+
+Any route that serves texts or images goes through `to_inputs` and `answer_of`.
+"""
+
+import binascii
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from graphmill_models.api.jobs import Item, Result
+from graphmill_models.errors import InvalidInput, NotFound
+from graphmill_models.items import forms
+from graphmill_models.options import JobOptions, parse
+from graphmill_models.tensors import Digest, Output, Tensor
+from graphmill_scheduler.http.exchanges import Exchange
+from graphmill_scheduler.tenants import blobs
+
+_ANSWER_GROWTH = 10
+"""As Python's objects, an answer takes about so many times its bytes."""
+
+
+async def to_inputs(call: Exchange, item: Any) -> dict[str, Tensor | Output]:
+    """For a text, a pair, an image's bytes, `{"image": BASE64}` or `{"blob": SHA256}`."""
+    match item:
+        case {"image": image, **others} if not others:
+            if isinstance(image, str):
+                image = await call.claim.convert(len(image), _base64, image)
+            if not isinstance(item := image, bytes):
+                raise InvalidInput(f"an image is a file in base64; got {image!r:.60}")
+        case {"blob": name, **others} if not others:
+            return {forms.IMAGE: await _uploaded(call, name)}
+    [(form, tensor)] = forms.pack_item(item).items()
+    return {form: await call.services.blobs.stow(call.tenant, tensor)}
+
+
+async def unfold(call: Exchange, items: list[Item], lenient: bool = False) -> None:
+    """Turns each `item` into `inputs`. If `lenient`, a bad one becomes a failed job."""
+    for index, entry in enumerate(items):
+        if (item := entry.item) is None:
+            continue
+        entry.item = None
+        try:
+            if entry.inputs:
+                raise InvalidInput("give inputs or an item; got both")
+            entry.inputs = await to_inputs(call, item)
+        except InvalidInput as error:
+            if not lenient:
+                raise InvalidInput(f"item {index}: {error}" if len(items) > 1 else error) from None
+            entry.inputs, entry.error = {}, str(error)
+
+
+def with_params(options: JobOptions, params: dict[str, Any] | None) -> JobOptions:
+    """A request may have its `params` beside its `options`, or among them."""
+    if params is None:
+        return options
+    if options.params is not None:
+        raise InvalidInput("give params beside the options or among them; got both")
+    return replace(options, params=parse(JobOptions, {"params": params}).params)
+
+
+async def answer_of(call: Exchange, result: Result) -> dict[str, Any] | None:
+    """The columns of a raw item that succeeded. One that is an array is NumPy's."""
+    if forms.ANSWER not in result.outputs:
+        return None
+    outputs = result.outputs
+    if in_blobs := sum(tensor.nbytes for tensor in outputs.values() if tensor.blob):
+        await call.claim.take(_ANSWER_GROWTH * in_blobs)
+        outputs = await call.services.blobs.inline(call.tenant, outputs, in_blobs)
+    arrays = {name: forms.as_array(tensor) for name, tensor in outputs.items()}
+    return forms.unpack_answer(outputs[forms.ANSWER].data or b"", arrays)
+
+
+def _base64(text: str) -> bytes:
+    if text.startswith("data:"):
+        text = text.partition(";base64,")[2]
+    try:
+        return binascii.a2b_base64("".join(text.split()), strict_mode=True)
+    except ValueError:
+        raise InvalidInput(
+            f"an image is a file in base64, and no URL or path is read; got {text!r:.60}"
+        ) from None
+
+
+async def _uploaded(call: Exchange, name: object) -> Tensor:
+    try:
+        blob = await call.read(blobs.locate, call.tenant, msgspec.convert(name, Digest))
+    except msgspec.ValidationError:
+        raise InvalidInput(f"a blob is named by its SHA-256 in hex; got {name!r:.80}") from None
+    except NotFound as error:
+        raise InvalidInput(str(error)) from None
+    return Tensor("uint8", (blob.size,), blob=blob.digest)
