@@ -27,6 +27,7 @@ MEASURES = {
     "training": "training",
     "recovery": "recovery",
     "fairness": "fairness",
+    "swapping": "swapping",
     "scale": "scale",
 }
 
