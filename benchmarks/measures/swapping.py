@@ -60,8 +60,11 @@ def _train(
 ) -> tuple[float, list[float]]:
     """The seconds that so many runs take, loading included, and the last loss of each."""
     sessions = [client.session(next(_names)) for _ in range(runs)]
-    options = {"optimizer": {"name": "AdamW", "lr": 1e-4}, "loss": "output", "check": False}
-    graphs = [s.add_graph("train", model, example=batches[0], **options) for s in sessions]
+    adam = {"name": "AdamW", "lr": 1e-4}
+    graphs = [
+        session.add_graph("train", model, example=batches[0], optimizer=adam, loss="output")
+        for session in sessions
+    ]
     began = perf_counter()
     queued = [graph.submit_many(batches) for graph in graphs]
     losses = [float(jobs[-1].result()["output"]) for jobs in queued]

@@ -128,7 +128,8 @@ def _upload(
         for notice in (*feed.table.notices, *feed.notices):
             reporter.notify(notice)
         record = _record(plan, feed, lasting)
-        options = feed.options | {"precision": request.precision, "priority": request.priority}
+        options = feed.options.copy()
+        options.update(precision=request.precision, priority=request.priority)
         graph = session.add_graph(GRAPH, plan.model.source, replace=True, **options)
 
     def reported(items: Iterator[Item]) -> Iterator[Item]:

@@ -21,7 +21,7 @@ from graphmill_models.jobs import Call, Dump, NodeTime, Timings
 from graphmill_models.options import GraphOptions, Layout
 from graphmill_models.tensors import Digest, Tensors, TensorSpec
 
-VERSION = 1
+VERSION = 2
 """Raised whenever a worker of the version before could no longer serve this scheduler."""
 
 BUILD_TASK, RUN_TASK, NUDGE_TASK = "graphmill.build", "graphmill.run", "graphmill.nudge"

@@ -134,8 +134,8 @@ def _learn(
         return
     revision.deaths = 0
     size = sum(max(ending.job.size, 1) for ending in succeeded)
-    outputs = (tensor for ending in succeeded for tensor in ending.outcome.outputs.values())
-    revision.growth = sum(tensor.nbytes for tensor in outputs if tensor.blob) / size
+    tensors = (tensor for ending in succeeded for tensor in ending.outcome.outputs.values())
+    revision.growth = sum(tensor.nbytes for tensor in tensors if tensor.blob) / size
     cost = report.seconds / size
     revision.cost = cost + _COST_MEMORY * ((revision.cost or cost) - cost)
     # A removed graph's last jobs are not the steps of another that has taken its name.

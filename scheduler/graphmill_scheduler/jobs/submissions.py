@@ -215,7 +215,9 @@ class Intake:
             kind, self._options, revision_id, writes, group=group, reserved=self._reserved
         )
         if not self._reserved:
-            transitions.check_room(tx, self._session.tenant, len(jobs), transitions.inline_size(jobs))
+            transitions.check_room(
+                tx, self._session.tenant, len(jobs), transitions.inline_size(jobs)
+            )
         if last:
             tx.past_refusing()
         transitions.admit(tx, self._session, template, jobs)
