@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import shutil
 import signal
 import socket
@@ -9,7 +10,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -107,6 +108,22 @@ class Service:
         wait_until(lambda: not self.running or self.ready(), f"{self.log.stem} to start")
         assert self.running, f"{self.log.stem} exited:\n{self.output()}"
         return self
+
+    @contextmanager
+    def files_limited(self, nbytes):
+        """As on a full disk, for any file that would grow past this. A restart ends it."""
+        process, usual = self.process, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+        def limit(size):
+            if process.poll() is None:
+                with suppress(ProcessLookupError):
+                    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (size, usual[1]))
+
+        limit(nbytes)
+        try:
+            yield
+        finally:
+            limit(usual[0])
 
     def wait(self):
         return self.process.wait(PATIENCE)

@@ -1,6 +1,5 @@
 """Jobs that would keep a worker for ever, and a bystander's job that needs the same worker."""
 
-import resource
 import uuid
 from contextlib import ExitStack, contextmanager
 
@@ -9,6 +8,7 @@ import pytest
 
 import graphmill
 from graphmill_models.limits import MIB
+from graphmill_scheduler.policy import deaths
 from tests.chaos import hogs
 from tests.cluster import Fleet, wait_until
 from tests.system import gated
@@ -80,6 +80,10 @@ def test_time_limit_finds_the_endless_row_of_a_batch(fleet, session):
     assert graph.info().notice is None
 
 
+def charged(fleet):
+    return sum(tenant.device_seconds for tenant in fleet.client.tenants())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("end", ["delete", "cancel"])
 def test_step_stuck_in_one_operator_costs_a_restart_and_no_other_job(fleet, session, end):
@@ -89,28 +93,18 @@ def test_step_stuck_in_one_operator_costs_a_restart_and_no_other_job(fleet, sess
         gate.holder(job, fleet.client)
         waiting = bystander()
         wait_until(lambda: waiting.status() == "running", "the other slot to be taken")
+        before = charged(fleet)
         session.delete() if end == "delete" else job.cancel()
     assert waiting.info().attempts == 2
     assert len(gate.entries()) == 1
+    assert charged(fleet) >= before + deaths.RESTART_SECONDS
     if end == "cancel":
         assert (job.status(), session.get_variable("total").item()) == ("cancelled", 0)
 
 
-@contextmanager
-def store_full(fleet):
-    """Its files may not grow past a size that is ample for the database."""
-    pid = fleet.scheduler.pid
-    usual = resource.prlimit(pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(pid, resource.RLIMIT_FSIZE, (16 * MIB, usual[1]))
-    try:
-        yield
-    finally:
-        resource.prlimit(pid, resource.RLIMIT_FSIZE, usual)
-
-
 def test_outputs_that_the_store_has_no_room_for_fail_their_jobs(fleet, session):
     graph = session.add_graph("g", hogs.fountain(32 * MIB))
-    with store_full(fleet), freeing_the_worker(fleet) as bystander:
+    with fleet.scheduler.files_limited(16 * MIB), freeing_the_worker(fleet) as bystander:
         jobs = graph.submit_many([hogs.number(1), hogs.number(2)])
         bystander()
         for job in jobs:
@@ -122,7 +116,7 @@ def test_outputs_that_the_store_has_no_room_for_fail_their_jobs(fleet, session):
 def test_checkpoint_that_the_store_has_no_room_for_waits_and_loses_no_step(fleet, session):
     session.add_graph("g", hogs.tally(32 * MIB)).run(hogs.number(2))
     handed_back = fleet.box.output().count("handing a task back")
-    with store_full(fleet), freeing_the_worker(fleet) as bystander:
+    with fleet.scheduler.files_limited(16 * MIB), freeing_the_worker(fleet) as bystander:
         read = session.get_variable("total", wait=False)
         wait_until(lambda: fleet.box.output().count("handing a task back") > handed_back)
         bystander()

@@ -263,11 +263,20 @@ class Orders(Struct):
     """Tasks in its hands whose leases have ended."""
 
 
+class Overstay(Struct):
+    """A task that would not leave the device. Its lease has ended, so it is named by its owner."""
+
+    tenant: Name
+    revision: Serial | None = None
+
+
 class Farewell(Struct):
     crashed: bool
     reason: str
     task: int | None = None
-    """The task that held the device. None if none did, or the worker is too old to say."""
+    """The task that held the device, if any did."""
+    overstay: Overstay | None = None
+    """What the worker is restarting for, if that is its own choice."""
 
 
 class Compiled(Struct):

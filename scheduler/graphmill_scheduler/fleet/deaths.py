@@ -2,6 +2,7 @@
 
 from sqlalchemy import update
 
+from graphmill_models.api.protocol import Overstay
 from graphmill_models.sql.tables import JOBS
 from graphmill_scheduler.db.rows import Ending, Job, Revision, Session, Task, Tenant
 from graphmill_scheduler.db.statements import Statement, given
@@ -30,6 +31,12 @@ def crashed(tx: Transaction, tasks: list[Task], cause: str, holder: int | None) 
             checkpoints.replay_failed(tx, session, f"its worker died ({cause})")
         else:
             blame(tx, task, jobs, cause)
+
+
+def overstayed(tx: Transaction, task: Overstay) -> None:
+    """A restart to stop a job holds up the others as long as a crash does, so it costs the same."""
+    if tx.get(Tenant, task.tenant):
+        charge(tx, task.tenant, task.revision, 0.0)
 
 
 def vanished(tx: Transaction, tasks: list[Task]) -> None:

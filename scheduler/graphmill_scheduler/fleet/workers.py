@@ -126,6 +126,8 @@ def farewell(tx: Transaction, worker: str, message: Farewell) -> None:
     if row := tx.get(Worker, worker):
         if message.crashed:
             deaths.crashed(tx, tx.select(_TASKS, worker=worker), message.reason, message.task)
+        elif (overstay := message.overstay) and row.tenant is None:
+            deaths.overstayed(tx, overstay)
         _remove(tx, row)
 
 

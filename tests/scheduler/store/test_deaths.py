@@ -3,6 +3,8 @@
 import pytest
 
 from graphmill_models.api.jobs import Item, Submit
+from graphmill_models.api.protocol import Farewell, Overstay
+from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.jobs import submissions
 from graphmill_scheduler.policy import deaths
 from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
@@ -69,6 +71,22 @@ def test_a_bystander_waits_through_one_death_however_many_jobs_kill(stage, bysta
         stage.sweep(after=deaths.LONGEST_REST_SECONDS)
     charged = dict(stage.sql("SELECT name, device_seconds FROM tenants"))
     assert charged[stage.tenant] > 10 * deaths.RESTART_SECONDS > 1 > charged["bystander"]
+
+
+def test_a_restart_to_stop_a_job_puts_its_tenant_behind_the_others(stage, bystander):
+    stage.add("g")
+    worker = stage.join()
+    stage.ready("g")
+    bystander.build("g")
+    stage.play()
+    submit_many(stage, "g", 20)
+    bystander.submit("g")
+    stage.leases.clear()
+    stage.write(workers.farewell, worker, Farewell(False, "", overstay=Overstay(stage.tenant)))
+    stage.join()
+    assert stage.take()[1].tenant == "bystander"
+    charged = dict(stage.sql("SELECT name, device_seconds FROM tenants"))
+    assert charged[stage.tenant] >= deaths.RESTART_SECONDS > charged["bystander"]
 
 
 def _held(stage, lease):

@@ -51,6 +51,12 @@ class SchedulerLink:
         except Error as error:
             raise ReportRejected(str(error)) from error
 
+    def say_farewell(self, overstay: protocol.Overstay) -> None:
+        """Tried once, since the supervisor says it again, though without the cause."""
+        farewell = protocol.Farewell(False, "restarted to stop a task", overstay=overstay)
+        with suppress(Error):
+            self._transport.call(protocol.FAREWELL, farewell, worker=self._worker)
+
     def revision(self, revision: int) -> Revision:
         # A revision outlives the jobs that use it, so it is gone only if they are.
         with _leased():
@@ -84,8 +90,7 @@ class SchedulerLink:
 
     def find_damaged(self, tenant: str, digests: list[Digest]) -> list[Digest]:
         damaged: list[Digest] = []
-        # The first release's scheduler lacks the route.
-        with suppress(NotFound):
+        with _leased():
             while digests:
                 offer = blobs.Offer(digests[: limits.JOBS_PER_REQUEST], tenant)
                 missing = self._call(protocol.CHECK_BLOBS, offer, worker=self._worker)

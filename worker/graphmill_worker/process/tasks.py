@@ -10,7 +10,7 @@ from collections.abc import Collection
 import msgspec
 
 from graphmill_models import ids
-from graphmill_models.api.protocol import ContextKey, Report, Task
+from graphmill_models.api.protocol import ContextKey, Overstay, Report, Task
 from graphmill_models.errors import JobFailed, Unavailable
 from graphmill_models.limits import MIB
 from graphmill_worker.data.upstream import HandedBack, LeaseLost, ReportRejected
@@ -79,7 +79,7 @@ class Tasks:
     def enforce_limits(self) -> None:
         """Ends the process if a task has not left the device when it should, after reporting it.
 
-        The supervisor's farewell then hands back the other tasks, which are not to blame.
+        The farewell hands back the other tasks, which are not to blame.
         """
         for task_id, watch in self._held.copy().items():
             if watch and (interruption := watch.overdue(time.monotonic(), self._grace)):
@@ -88,6 +88,7 @@ class Tasks:
                         self._link.report(task_id, interruption.report)
                 finally:
                     self._holder.pin(task_id)
+                    self._link.say_farewell(Overstay(watch.task.tenant, watch.task.revision))
                     leave(Exit.RESTART, f"restarting, since {interruption}")
 
     def _grace(self) -> float:
