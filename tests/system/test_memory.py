@@ -156,7 +156,10 @@ def test_a_graph_that_fits_no_worker_says_so_and_can_be_given_up(client, width, 
     behind = session.add_graph("small", scale()).submit(row(1))
     reason = f"no worker fits, as the graph needs {size} MiB and the largest budget is 4.0 MiB"
     assert reason in job.info().waiting_for
-    assert reason in behind.info().waiting_for
+    if options:  # It trains, so the job behind it must see its write.
+        wait_until(lambda: reason in behind.info().waiting_for, "the job behind to say why")
+    else:
+        assert behind.wait(60) == "succeeded"
     assert job.cancel()
     assert behind.result(60)["output"] == 2
     session.close()

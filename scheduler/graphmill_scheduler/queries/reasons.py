@@ -81,17 +81,20 @@ def _out_of_turn(tx: Transaction, session: Session, job: Job) -> str | None:
     barrier = queues.barrier(tx, session)
     if barrier < job.id:
         first = results.job(tx, barrier)
-        if first.internal:
-            unfit = _unfit(tx, session, first)
-            return _INTERNAL[first.kind] + (f", which waits for {unfit}" if unfit else "")
-        return (
-            f"the {'write' if first.kind == 'run' else first.kind} before it, job {job_id(barrier)}"
-        )
+        unfit = _unfit(tx, session, first)
+        return _name(first) + (f", which waits for {unfit}" if unfit else "")
     ahead = session.running or queues.readers(tx, session, barrier, 1)
     if job.barrier and (ahead or queues.first_blocked(tx, session) < job.id):
         return "the jobs submitted before it to end"
     saving = tx.value(_CHECKPOINT_TASK, session=session.id)
     return "a checkpoint of the session's writes" if saving and not session.demand else None
+
+
+def _name(barrier: Job) -> str:
+    if barrier.internal:
+        return _INTERNAL[barrier.kind]
+    kind = "write" if barrier.kind == "run" else barrier.kind
+    return f"the {kind} before it, job {job_id(barrier.id)}"
 
 
 def _no_slot(session: Session, job: Job) -> str:
