@@ -80,6 +80,9 @@ class Fleet:
         pids = {process.pid for process in family(service.pid)}
         return [worker for worker in listed if worker.pid in pids]
 
+    def is_serving(self):
+        return self._listing(self.url) is not None
+
     def kill_worker_process(self, worker_id=None, number=signal.SIGKILL):
         """Signals one worker's process, by default the first, and gives its record."""
         ours = [worker for service in self.services for worker in self.workers(service)]

@@ -21,6 +21,7 @@ def shared(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("fleet"), token=TOKEN) as fleet:
         flags = ["--home", fleet.home, "--port", fleet.port, "--broker", fleet.redis.url]
         fleet.scheduler = command(fleet, "scheduler", *flags, heartbeat_seconds=0.25).start()
+        wait_until(fleet.is_serving, "the scheduler to start")
         flags = ["--url", fleet.url, "--devices", "cpu", "--cache", fleet.folder / "cache"]
         fleet.worker = command(fleet, "worker", *flags)
         yield fleet

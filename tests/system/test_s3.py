@@ -271,7 +271,8 @@ def test_an_outage_of_the_bucket_makes_no_blob_forgotten(fleet, seaweed, user, d
             transport.upload(data[::-1], digest(data[::-1]))
         with pytest.raises(graphmill.Unavailable, match="cannot read the blob"):
             transport.download(digest(data))
-    assert user.ok("POST", "/v1/blobs", {"digests": [digest(data)]}) == {"digests": []}
+    # It cannot be proved sound, so an offer asks for it again. It is still kept.
+    assert user.ok("POST", "/v1/blobs", offer := {"digests": [digest(data)]}) == offer
     assert stored_bytes(fleet, user) == LARGE
     checks = fleet.owner.ok("GET", "/v1/health")["checks"]
     assert [check["part"] for check in checks if check["status"] == "fault"] == ["blobs"]

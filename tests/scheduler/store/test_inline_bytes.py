@@ -81,13 +81,14 @@ def test_past_the_quota_only_new_jobs_and_drafts_are_refused(stage):
     [(in_blobs,)] = stage.sql("SELECT stored_bytes FROM tenants")
     stage.write(tenants.configure, "default", SetTenant(max_bytes=in_blobs + 3500))
     stage.change(drafts.extend, "g", "d", ExtendDraft([NOTED, NOTED]))
-    ids = submit(stage, NOTED, draft="d", start=2, key="k")
+    last = Submit([NOTED], draft="d", start=2, key="k")
+    ids = stage.submit_draft("g", last)
     with pytest.raises(Overloaded, match="may store"):
         submit(stage, NOTED)
     with pytest.raises(Overloaded, match="may store"):
         stage.change(drafts.extend, "g", "e", ExtendDraft([NOTED]))
     stage.write(tenants.configure, "default", SetTenant(max_bytes=0))
-    assert submit(stage, NOTED, draft="d", start=2, key="k") == ids
+    assert stage.submit_draft("g", last) == ids
     ids.append(stage.command(Checkpoint("c")))
     stage.join()
     stage.play()

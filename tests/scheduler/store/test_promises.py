@@ -338,9 +338,9 @@ class Fleet(RuleBasedStateMachine):
     @invariant()
     def the_counters_are_true(self):
         stage, state = self.stage, self.stage.state()
-        sql = "SELECT status, internal FROM jobs WHERE tenant = :t"
+        sql = "SELECT status, internal AND kind = 'build' FROM jobs WHERE tenant = :t"
         jobs = stage.sql(sql, t=stage.tenant)
-        shown = Counter(status for status, internal in jobs if not internal)
+        shown = Counter(status for status, is_first_build in jobs if not is_first_build)
         assert (state.queued, state.running) == (shown["queued"], shown["running"])
         [(waiting,)] = stage.sql("SELECT waiting FROM tenants WHERE name = :t", t=stage.tenant)
         assert waiting == sum(status == "queued" for status, _ in jobs)
@@ -370,6 +370,7 @@ class Fleet(RuleBasedStateMachine):
 
     def teardown(self):
         try:
+            self.command("get", 0)
             self.commit(None)
             self.stage.leases.clear()
             self.unreported.clear()
@@ -459,6 +460,7 @@ def test_the_checks_fail_if_a_write_pins_nothing(tmp_path, monkeypatch):
     fleet = Fleet(Database(f"sqlite:///{tmp_path}/db"), Counter())
     fleet.roll_out_past_a_backlog(6, False, 0)
     fleet.work(8, None)
+    fleet.each_job_ends_at_most_once()
     with pytest.raises(AssertionError):
         fleet.each_job_sees_exactly_the_writes_before_it()
 
