@@ -28,6 +28,7 @@ MEASURES = {
     "recovery": "recovery",
     "fairness": "fairness",
     "swapping": "swapping",
+    "isolation": "isolation",
     "scale": "scale",
 }
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.chaos import rot
+from tests.chaos import neighbours, rot
 from tests.chaos.rigs import LEASE_SECONDS
 from tests.services import alive, family, wait_until
 
@@ -110,6 +110,14 @@ def rot_cache(box, _):
         rot.flip_a_bit(path)
 
 
+def disturb(way):
+    def strike(neighbour, _):
+        with neighbour.prepared(way) as harm:
+            harm()
+
+    return strike
+
+
 # A worker's start is the dearest thing in a run, so the faults that force one are the fewer.
 KINDS = {
     "kill a worker": Kind("box", signal_worker(signal.SIGKILL), 4),
@@ -129,6 +137,7 @@ KINDS = {
     "wipe Redis": Kind("redis", wipe, 6),
     "rot a cache": Kind("box", rot_cache, 2),
     "rot stored blobs": Kind("store", rot.Store.rot, 2),
+    **{way: Kind("neighbour", disturb(way), 1) for way in neighbours.WAYS},
 }
 
 

@@ -46,6 +46,15 @@ class Fountain(torch.nn.Module):
         return x.repeat(1, self.width)
 
 
+class Ballast(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(1, width))
+
+    def forward(self, x):
+        return x + self.weight[:, :1]
+
+
 class Echo(torch.nn.Module):
     def forward(self, x):
         return x + 1
@@ -67,6 +76,12 @@ def tally(nbytes=4):
 def fountain(nbytes):
     """Repeats each row's one number, for an output of so many bytes. It may be batched."""
     return torch.export.export(Fountain(nbytes // 4), (torch.ones(2, 1),), dynamic_shapes=_ROWS)
+
+
+@cache
+def ballast(nbytes):
+    """A reader that needs a variable of that size."""
+    return torch.export.export(Ballast(nbytes // 4), (torch.ones(1, 1),))
 
 
 @cache

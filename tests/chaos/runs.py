@@ -14,7 +14,8 @@ from tests.chaos import rot
 from tests.chaos.clients import MIX, Pace
 from tests.chaos.faults import KINDS
 from tests.chaos.ledgers import Ending, Ledger
-from tests.chaos.rigs import Rig
+from tests.chaos.neighbours import Neighbour
+from tests.chaos.rigs import TOKEN, Rig
 from tests.services import PATIENCE, wait_until
 
 _OVERLAP_SECONDS = 1.5
@@ -40,12 +41,14 @@ class Run:
         with ExitStack() as stack:
             rig = Rig(stack, folder, workers, scheduler_command)
             rig.wait_ready()
-            client = stack.enter_context(graphmill.connect(rig.url))
+            client = stack.enter_context(graphmill.connect(rig.url, TOKEN))
             follower = self._spawn(_follow, client, self.ledger.feed)
             users = [self._spawn(user.run, self._pace) for user in self._users(client)]
             store = rot.Store(rig.fleet.home / "blobs", client, self.ledger.rounds)
+            neighbour = Neighbour(client, rig.schedulers, rig.gates)
+            stack.callback(neighbour.client.close)
             try:
-                self._strike_all(rig, store)
+                self._strike_all(rig, store, neighbour)
                 self._pace.allow(1)
                 for user in users:
                     self._wait_while_jobs_end(lambda user=user: not user.is_alive())
@@ -64,9 +67,9 @@ class Run:
             self.ledger.accounts[name] = user.account
             yield user
 
-    def _strike_all(self, rig, store):
+    def _strike_all(self, rig, store, neighbour):
         """No part suffers two faults at once."""
-        parts = {"box": rig.boxes, "scheduler": rig.schedulers}
+        parts = {"box": rig.boxes, "scheduler": rig.schedulers, "neighbour": [neighbour]}
         parts |= {"postgres": [rig.postgres], "redis": [rig.fleet.redis], "store": [store]}
         feed, began, suffering = self.ledger.feed, time.monotonic(), {}
         share = self._jobs / max(len(self._faults), 1)

@@ -40,24 +40,29 @@ def writer():
     return torch.export.export(Writer(), (torch.ones(1, 1),))
 
 
-def install(folder, monkeypatch):
-    """Workers that start from now on find the plug-in."""
+def environment(folder):
+    """A worker with these variables finds the plug-in, and the gates in this folder."""
     (package := folder / "gates-1.dist-info").mkdir()
     (package / "METADATA").write_text("Name: gates\nVersion: 1\n")
     entry = f"[graphmill.plugins]\ngates = {gates.__name__}:register\n"
     (package / "entry_points.txt").write_text(entry)
-    for path in (folder, Path(__file__).parents[2]):
-        monkeypatch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
-    monkeypatch.setenv("GATES_FOLDER", str(folder))
+    paths = filter(None, [Path(__file__).parents[2], folder, os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "GATES_FOLDER": str(folder)}
+
+
+def install(folder, monkeypatch):
+    """For all workers that start from now on."""
+    for name, value in environment(folder).items():
+        monkeypatch.setenv(name, value)
 
 
 class Gate:
     """What becomes of the job whose input is `gate.row`: it is `closed`, or `deadly`."""
 
-    def __init__(self, state="closed"):
+    def __init__(self, state="closed", folder=None):
         self.number = next(_numbers)
         self.row = toys.row(self.number)
-        self._flag = Path(os.environ["GATES_FOLDER"], f"{self.number}.{state}")
+        self._flag = Path(folder or os.environ["GATES_FOLDER"], f"{self.number}.{state}")
         self._flag.touch()
 
     def open(self):
