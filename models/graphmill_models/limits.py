@@ -21,6 +21,10 @@ PAGE_SIZE = 1000
 POLL_SECONDS = 30.0
 
 TEXT_BYTES = 4 * MIB
+ITEM_ROWS = 1024
+"""The windows, candidate labels or documents of one raw item."""
+ITEM_TOKENS = 2**19
+"""In all of those rows, with their padding."""
 IMAGE_BYTES = 32 * MIB
 IMAGE_PIXELS = 2**26
 PARAMS_BYTES = 16 * KIB

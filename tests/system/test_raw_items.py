@@ -17,7 +17,7 @@ from sentence_transformers import SentenceTransformer
 
 import graphmill
 from graphmill import hf
-from tests.client.hf.answers import close
+from tests.client.hf.answers import close, listed
 from tests.client.hf.tiny import MAX_LENGTH, TEXTS, save_bert, save_vit
 
 pytestmark = pytest.mark.filterwarnings("ignore:a text was truncated")
@@ -132,6 +132,28 @@ def test_bad_item_fails_alone_and_a_retry_keeps_its_params(session, graph, pipel
     assert job.cancel()
     session.resume()
     assert len(job.retry().result()["labels"]) == 2
+
+
+def test_item_of_more_rows_than_a_batch_runs_beside_others(session, folder):
+    labels = ["contradiction", "neutral", "entailment"]
+    graph = session.add_graph("g", changed(folder, labels=labels), compile="never", max_batch=4)
+    config = transformers.AutoConfig.from_pretrained(folder, label2id={"entailment": 2})
+    pipeline = transformers.pipeline("zero-shot-classification", folder, config=config)
+    many = {
+        "candidate_labels": ["in " * n + "paris" for n in range(9)],
+        "hypothesis_template": "{}",
+    }
+    few = {"candidate_labels": ["good", "bad film"], "multi_label": True}
+    session.pause()
+    asked = [("good", many), ("film", few), ("the film", few)]
+    jobs = [graph.submit(text, params=params) for text, params in asked]
+    bad = graph.submit("", params=few)
+    session.resume()
+    expected = [listed(pipeline(text, **params)) for text, params in asked]
+    assert [job.result()["labels"] for job in jobs] == expected
+    assert [job.info().batch_size for job in jobs] == [1, 2, 2]
+    with pytest.raises(graphmill.JobFailed, match="not empty"):
+        bad.result()
 
 
 def test_job_is_decoded_by_the_revision_that_accepted_it(client, session, graph, folder):

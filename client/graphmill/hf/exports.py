@@ -8,96 +8,42 @@ import torch
 import transformers
 from msgspec.structs import replace
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from graphmill.hf.codecs import load_processor, open_recipe, process
 from graphmill.hf.modules import MODEL_FILE, Chain
 from graphmill.hf.processors import processor_name, settings_of
 from graphmill.hf.repositories import Repository, quietly
+from graphmill.hf.served import PADDING, ImageModel, Inputs, Served, TextModel
 from graphmill.hf.settings import EncoderSettings, ModelSettings, PoolingSettings
 from graphmill.hf.stages import Stages, activation
-from graphmill.hf.tasks import saved_activation, usual_activation
+from graphmill.hf.tasks import IMAGE_VECTORS, saved_activation, usual_activation
 from graphmill.hf.tokenizers import adopt, load_pretrained
 from graphmill_models.codecs.texts import TextCodec
 from graphmill_models.errors import InvalidGraph
+from graphmill_models.items.forms import IMAGE
 from graphmill_models.items.recipes import NO_OFFSET, Recipe, Task
 
 DEFAULT_MAX_LENGTH = 512
 _NO_LIMIT = 10**6
 """A tokenizer with no limit reports a huge one."""
-_PADDING = -1
-"""Stands for padding in a model that has no token for it. Any real one could end a text."""
 
 _LOADERS = {
     "token-classification": "AutoModelForTokenClassification",
+    "question-answering": "AutoModelForQuestionAnswering",
     "image-classification": "AutoModelForImageClassification",
 }
-
-Inputs = dict[str, Tensor]
-
-
-class Served(nn.Module):
-    """Gives a model plain named outputs, and leaves its weights under their own names."""
-
-    def __init__(self, model: Any, pooling: Stages | None = None) -> None:
-        super().__init__()
-        self._modules.update(model._modules)
-        self._parameters.update(model._parameters)
-        self._buffers.update(model._buffers)
-        self.pooling = pooling
-        self.call, self.dtype = model.forward, model.dtype
-        self.eval()
-
-
-class ImageModel(Served):
-    def forward(self, pixel_values: Tensor) -> Inputs:
-        return {"logits": self.call(pixel_values=pixel_values.to(self.dtype)).logits.float()}
-
-
-class TextModel(Served):
-    def __init__(self, model: Any, pooling: Stages | None, task: Task) -> None:
-        super().__init__(model, pooling)
-        self.output = "embedding" if task == "sentence-embedding" else "logits"
-        self.marks = model.config.pad_token_id == _PADDING
-        if self.marks:
-            embeddings = model.get_input_embeddings()
-            embeddings.register_forward_pre_hook(lambda _, ids: ids[0].clamp(min=0))
-
-    def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        token_type_ids: Tensor | None = None,
-        offsets: Tensor | None = None,
-    ) -> Inputs:
-        for other in (attention_mask, token_type_ids, offsets):
-            if other is not None:
-                # Makes the export name each size once, instead of once for every input.
-                for axis in (0, 1):
-                    same = other.shape[axis] == input_ids.shape[axis]
-                    torch._check(same)  # type: ignore[no-untyped-call]
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        ids = input_ids.masked_fill(attention_mask == 0, _PADDING) if self.marks else input_ids
-        outputs = self.call(input_ids=ids, attention_mask=attention_mask, **types)
-        if self.pooling is not None:
-            chain = self.pooling.chain
-            result = self.pooling(outputs[chain.encoder.handover[0]], attention_mask)
-            return {self.output: result}
-        if offsets is None:
-            return {"logits": outputs.logits.float()}
-        # Tokens and their places come back with the scores, so a result can be decoded alone.
-        tokens = torch.cat([input_ids.unsqueeze(2), offsets], 2)
-        return {"logits": outputs.logits.float(), "tokens": tokens}
 
 
 def export(repository: Repository, task: Task, chain: Chain | None, file: BinaryIO) -> Recipe:
     """Writes the model to `file` as a .pt2."""
     model = _load_model(repository, task, chain or Chain())
     recipe, last = Recipe(repository.name, repository.revision, task), None
-    if task != "sentence-embedding":
+    embeds = task.endswith("-embedding")
+    if not embeds and task != "question-answering":
         recipe, last = _scoring(repository, model.config, recipe, chain or Chain())
-    if task == "image-classification":
-        served: Served = ImageModel(model)
+    if recipe.form == IMAGE:
+        served: Served = ImageModel(model, IMAGE_VECTORS[type(model).__name__] if embeds else None)
         processor = load_processor(repository)
         example, axes = _image_example(repository, processor)
         image = settings_of(processor)
@@ -110,7 +56,7 @@ def export(repository: Repository, task: Task, chain: Chain | None, file: Binary
         with quietly():
             if recipe.fills:
                 recipe = replace(recipe, pads=_ignores_padding(served, recipe))
-            if task == "sentence-embedding":
+            if embeds:
                 recipe = replace(recipe, width=served(**example)["embedding"].shape[1])
             program = torch.export.export(served, (), example, dynamic_shapes=dynamic)
     except Exception as error:
@@ -130,7 +76,9 @@ def _load_model(repository: Repository, task: Task, chain: Chain) -> Any:
     if encoder.config_kwargs:
         config = repository.pretrained(transformers.AutoConfig, **encoder.config_kwargs)
     config.use_cache, config.return_dict = False, True
-    if encoder.transformer_task == "sequence-classification":
+    if task == "image-embedding":
+        loader = config.architectures[0]
+    elif encoder.transformer_task == "sequence-classification":
         loader = _LOADERS.get(task, "AutoModelForSequenceClassification")
     else:
         # Of a model such as T5, only the first of these leaves out the decoder.
@@ -226,6 +174,12 @@ def _text_model(
         truncation=text.truncation if isinstance(text.truncation, str) else "longest_first",
         adds_special_tokens=text.add_special_tokens is not False,
     )
+    if recipe.task == "question-answering":
+        if tokenizer.padding_side != "right":
+            raise repository.unsupported(
+                "tokenizer_config.json", "its `padding_side` puts a question after its context"
+            )
+        recipe = replace(recipe, no_answer_token=tokenizer.cls_token_id)
     recipe = adopt(repository, recipe, tokenizer)
     stages = None
     if chain.stages or last or recipe.task == "sentence-embedding":
@@ -241,12 +195,12 @@ def _fills(model: Any, tokenizer: Any, task: Task) -> dict[str, int]:
         padding = next(token for token in known if token is not None)
         # A decoder that classifies finds each row's last token by looking for this one.
         finds_last = type(model).__name__.endswith("ForSequenceClassification")
-        model.config.pad_token_id = _PADDING if finds_last else padding
+        model.config.pad_token_id = PADDING if finds_last else padding
     fills = {"input_ids": padding, "attention_mask": 0}
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
     if takes_types and "token_type_ids" in tokenizer.model_input_names:
         fills["token_type_ids"] = 0
-    if task == "token-classification":
+    if task in ("token-classification", "question-answering"):
         fills["offsets"] = NO_OFFSET
     return fills
 
@@ -279,7 +233,9 @@ def _prompt_tokens(recipe: Recipe, tokenizer: Any) -> int:
 def _text_example(recipe: Recipe) -> Inputs:
     text = "A few words of text"
     cuts_second = recipe.truncation == "only_second" and recipe.task != "sentence-embedding"
-    inputs = open_recipe(recipe).prepare(("A", text) if cuts_second else text).inputs
+    is_pair = cuts_second or recipe.task == "question-answering"
+    params = {"stride": None} if "offsets" in recipe.fills else None
+    inputs = open_recipe(recipe).prepare(("A", text) if is_pair else text, params).inputs
     return {name: torch.from_numpy(array.repeat(2, 0)) for name, array in inputs.items()}
 
 

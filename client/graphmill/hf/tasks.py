@@ -16,7 +16,6 @@ _OTHER_TASKS = {
     "VisionEncoderDecoderModel": "image-to-text",
     "ForMaskedLM": "fill-mask",
     "ForPreTraining": "fill-mask",
-    "ForQuestionAnswering": "question answering",
     "ForMultipleChoice": "multiple choice",
     "ForObjectDetection": "object detection",
     "Segmentation": "image segmentation",
@@ -26,6 +25,22 @@ _OTHER_TASKS = {
     "CLIPModel": "zero-shot image classification",
     "Model": "feature extraction, with no pooling of its own",
 }
+ENCODER_DECODERS = ("bart", "mbart", "mvp", "t5", "mt5")
+"""The classifiers of that kind whose head reads the decoder's state at the last end token."""
+IMAGE_VECTORS = {
+    **dict.fromkeys(
+        (
+            *("Dinov2Model", "Dinov2WithRegistersModel", "DINOv3ViTModel", "SiglipVisionModel"),
+            *("ResNetModel", "RegNetModel", "ConvNextModel", "ConvNextV2Model", "SwinModel"),
+        ),
+        "pooler_output",
+    ),
+    "CLIPVisionModelWithProjection": "image_embeds",
+}
+"""The encoders that were trained to give one vector an image, and the output that holds it.
+
+ViTModel is not one. Its pooler is often untrained, and some read its first token, some the mean.
+"""
 _MAY_NAME_CODE = (
     "config.json",
     "tokenizer_config.json",
@@ -45,17 +60,26 @@ def find_task(repository: Repository) -> tuple[Task, Chain | None]:
     if chain and chain.score_count:
         return "reranking" if chain.score_count == 1 else "text-classification", chain
     if architecture.endswith("ForSequenceClassification"):
-        if config.get("is_encoder_decoder"):
-            # It picks out its end tokens by value, which exports for one batch size alone.
+        if config.get("is_encoder_decoder") and config.get("model_type") not in ENCODER_DECODERS:
             raise InvalidGraph(
-                f"hf:{repository.name} is an encoder-decoder classifier ({architecture}), "
-                "which does not export for every batch size; expected an encoder or a decoder"
+                f"hf:{repository.name} is an encoder-decoder classifier ({architecture}); "
+                f"expected an encoder, a decoder, or one of {', '.join(ENCODER_DECODERS)}"
             )
         return "reranking" if _scores_pairs(config, chain) else "text-classification", chain
     if architecture.endswith("ForTokenClassification") and not chain:
         return "token-classification", None
     if "ForImageClassification" in architecture and not chain:
         return "image-classification", None
+    if architecture.endswith("ForQuestionAnswering") and not chain:
+        return "question-answering", None
+    if architecture in IMAGE_VECTORS and not chain:
+        return "image-embedding", None
+    if architecture.endswith("Model") and "image_size" in config:
+        raise InvalidGraph(
+            f"hf:{repository.name} ({architecture}) does not say which of its outputs is an "
+            f"image's embedding; expected {', '.join(IMAGE_VECTORS)}. For this one, choose the "
+            "output in a module of your own, and export it with torch.export"
+        )
     tasks = (task for ending, task in _OTHER_TASKS.items() if architecture.endswith(ending))
     task = next(tasks, "another task")
     advice = "use an LLM server" if task == "text generation" else "export it with torch.export"

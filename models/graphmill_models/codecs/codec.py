@@ -54,8 +54,12 @@ class Codec(ABC, Generic[ParamsT]):
     ) -> Columns:
         return self.to_columns(outputs, item, self.params(params))
 
+    def client_params(self, given: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        """For a task whose `encode` and `decode` have other defaults than its raw items."""
+        return given
+
     def encode(self, item: Any, params: Mapping[str, Any] | None = None) -> dict[str, Array]:
-        prepared = self.prepare(item, params)
+        prepared = self.prepare(item, self.client_params(params))
         if prepared.truncated and not (params and params.get("max_length")):
             limit = self.recipe.max_length
             warnings.warn(f"a text was truncated to the model's {limit} tokens", stacklevel=3)
@@ -65,25 +69,41 @@ class Codec(ABC, Generic[ParamsT]):
         self, outputs: Outputs, item: Any = None, params: Mapping[str, Any] | None = None
     ) -> Any:
         """The columns, or the value alone if there is only one."""
-        cells = self.cells(outputs, item, params)
-        return cells if len(cells) > 1 else cells[self.columns[0]]
+        cells = self.cells(outputs, item, self.client_params(params))
+        return cells if len(cells) > 1 else next(iter(cells.values()))
 
     def scores(self, logits: Array) -> Array:
-        if np.isnan(logits).any():
-            raise JobFailed("the model's scores are NaN")
+        check_scores(logits)
         if self.recipe.activation == "identity":
             return logits
         if self.recipe.activation == "sigmoid":
             return np.asarray(np.exp(-np.logaddexp(0, -logits)))
-        powers = np.exp(logits - logits.max(-1, keepdims=True))
-        return np.asarray(powers / powers.sum(-1, keepdims=True))
+        return softmax(logits)
+
+
+def check_scores(logits: Array) -> None:
+    if np.isnan(logits).any():
+        raise JobFailed("the model's scores are NaN")
+
+
+def softmax(logits: Array) -> Array:
+    check_scores(logits)
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
+
+
+def rows_of(outputs: Outputs, name: str, count: int | None) -> Array:
+    """An output that must have `count` rows, or any number for None."""
+    found = np.shape(outputs[name])[:1] if name in outputs else ()
+    if not found or count not in (None, *found):
+        got = {key: list(np.shape(value)) for key, value in outputs.items()}
+        rows = {None: "rows", 1: "one row"}.get(count, f"{count} rows")
+        raise InvalidInput(f"decode takes one item's result, with {rows} of {name!r}; got {got}")
+    return np.asarray(outputs[name])
 
 
 def only_row(outputs: Outputs, name: str) -> Array:
-    if name not in outputs or np.shape(outputs[name])[:1] != (1,):
-        got = {key: list(np.shape(value)) for key, value in outputs.items()}
-        raise InvalidInput(f"decode takes one item's result, with one row of {name!r}; got {got}")
-    return np.asarray(outputs[name][0])
+    return np.asarray(rows_of(outputs, name, 1)[0])
 
 
 def require(module: str, package: str) -> None:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
+from graphmill_models import limits
 from graphmill_models.codecs.codec import Codec, Files, Prepared, require
 from graphmill_models.errors import InvalidGraph, InvalidInput
 from graphmill_models.items.params import TextParams
-from graphmill_models.items.recipes import NO_OFFSET, TOKENIZER_FILE, Recipe
+from graphmill_models.items.recipes import NO_OFFSET, TOKENIZER_FILE, Recipe, Truncation
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
@@ -54,9 +55,11 @@ def unknown_token(tokenizer: "Tokenizer") -> str:
 
 
 class TextCodec(Codec[TextParamsT]):
-    """Makes one row of a text or a pair. A task of several rows gives `stack` an encoding each."""
+    """Makes one row of a text or a pair, unless a task makes several."""
 
     takes_pairs: ClassVar[bool] = True
+    always_pads: ClassVar[bool] = False
+    """Whether the model's own library pads an item's rows, whatever that does to its answers."""
 
     def __init__(self, recipe: Recipe, files: Files) -> None:
         super().__init__(recipe, files)
@@ -77,33 +80,74 @@ class TextCodec(Codec[TextParamsT]):
         return self._opened[1] == "left"
 
     def to_inputs(self, item: Any, params: TextParamsT) -> Prepared:
-        texts, limit = self._texts(item, params), params.max_length or self.recipe.max_length
-        parts = self._shortened([self._enough_of(text, limit) for text in texts], limit)
+        texts, limit = self.texts(item, params), params.limit(self.recipe)
+        parts = self._shortened([self.enough_of(text, limit) for text in texts], limit)
         encoding = self.tokenize(parts, limit)
         skipped = (len(texts[0]) - len(parts[0])) * self.keeps_end
         return self.stack([encoding], bool(encoding.overflowing) or parts != texts, skipped)
 
-    def tokenize(self, texts: Sequence[str], limit: int | None, stride: int = 0) -> "Encoding":
+    def pair_rows(
+        self, first: str, seconds: Sequence[str], limit: int, how: Truncation | None = None
+    ) -> Prepared:
+        """A row for `first` with each of `seconds`."""
+        part = self.trimmed(first, limit) if how == "only_first" else self.enough_of(first, limit)
+        if len(part) * len(seconds) > MOST_CHARACTERS:
+            raise InvalidInput(
+                f"a text of {len(part):,} characters is too long to read {len(seconds):,} times: "
+                f"an item takes at most {MOST_CHARACTERS:,} in all"
+            )
+        encodings, truncated = [], False
+        for second in seconds:
+            parts = [part, self.enough_of(second, limit)]
+            parts = parts if how else self._shortened(parts, limit)
+            encodings.append(encoding := self.tokenize(parts, limit, how=how))
+            truncated |= bool(encoding.overflowing) or parts != [first, second]
+        return self.stack(encodings, truncated)
+
+    def room(self, limit: int, is_pair: bool) -> int:
+        """How many of a row's `limit` tokens the special ones leave for text."""
+        with self.lock:
+            special: int = self.tokenizer.num_special_tokens_to_add(is_pair)
+        return limit - special * self.recipe.adds_special_tokens
+
+    def count(self, text: str) -> int:
+        """Its tokens, without the special ones."""
+        return self.room(len(self.tokenize([text], None)), is_pair=False)
+
+    def tokenize(
+        self,
+        texts: Sequence[str],
+        limit: int | None,
+        stride: int = 0,
+        how: Truncation | None = None,
+    ) -> "Encoding":
         """One text or a pair, cut to `limit` tokens. The windows after it are in `overflowing`."""
-        special = self.recipe.adds_special_tokens
         with self.lock:
             tokenizer, side = self._opened
             if limit is None:
                 tokenizer.no_truncation()
-            elif limit <= special * tokenizer.num_special_tokens_to_add(len(texts) == 2):
+            elif self.room(limit, len(texts) == 2) <= 0:
                 raise InvalidInput(f"a max_length of {limit} leaves no room for the text")
             else:
-                how = self.recipe.truncation
+                how = how or self.recipe.truncation
                 tokenizer.enable_truncation(limit, stride=stride, strategy=how, direction=side)
-            return _encode(tokenizer, texts, special)
+            return _encode(tokenizer, texts, self.recipe.adds_special_tokens)
 
     def stack(self, encodings: Sequence["Encoding"], truncated: bool, skipped: int = 0) -> Prepared:
         """A row for each encoding, padded to the longest. `skipped` characters came before them."""
         lengths = [len(encoding) for encoding in encodings]
         if not all(lengths):
             raise InvalidInput("the text has no tokens")
-        if min(lengths) != max(lengths) and not self.recipe.pads:
-            raise InvalidInput("padding changes this model's answers, so it takes one row a job")
+        if len(lengths) * max(lengths) > limits.ITEM_TOKENS and len(lengths) > 1:
+            raise InvalidInput(
+                f"the item makes {len(lengths):,} rows of {max(lengths):,} tokens; expected at "
+                f"most {limits.ITEM_TOKENS:,} tokens in all. Divide it, or lower max_length"
+            )
+        if min(lengths) != max(lengths) and not (self.recipe.pads or self.always_pads):
+            raise InvalidInput(
+                "padding changes this model's answers, and this item makes rows of several "
+                "lengths. Submit each pair, or each part of a long text, as an item of its own"
+            )
         inputs = {}
         for name, fill in self.recipe.fills.items():
             shape = (len(lengths), max(lengths), *[2] * (name == "offsets"))
@@ -112,7 +156,7 @@ class TextCodec(Codec[TextParamsT]):
                 row[:length] = _values(encoding, name, skipped)
         return Prepared(inputs, truncated, sum(lengths))
 
-    def _texts(self, item: Any, params: TextParamsT) -> list[str]:
+    def texts(self, item: Any, params: TextParamsT) -> list[str]:
         is_pair = self.takes_pairs and isinstance(item, tuple | list) and len(item) == 2
         texts = list(item) if is_pair else [item]
         if not all(isinstance(text, str) for text in texts):
@@ -122,7 +166,7 @@ class TextCodec(Codec[TextParamsT]):
         # The pipeline reads a pair with an empty second text as one text; a CrossEncoder does not.
         return texts if texts[-1] or self.recipe.task == "reranking" else texts[:1]
 
-    def _enough_of(self, text: str, limit: int) -> str:
+    def enough_of(self, text: str, limit: int) -> str:
         """A part with all the tokens that the model will see, to spare tokenising a whole book.
 
         Its length alone does not tell: any number of spaces may give no token at all.
@@ -141,6 +185,11 @@ class TextCodec(Codec[TextParamsT]):
             size = min(8 * size, MOST_CHARACTERS)
         return text
 
+    def trimmed(self, text: str, limit: int) -> str:
+        """Like `enough_of`, with little to spare, at the cost of tokenising it once more."""
+        part = self.enough_of(text, limit)
+        return self._cut(part, self.tokenize([part], None), limit + SPARE_TOKENS)
+
     def _shortened(self, texts: list[str], limit: int) -> list[str]:
         """The library pairs every window that it cuts off one text with each of the other's.
 
@@ -151,14 +200,14 @@ class TextCodec(Codec[TextParamsT]):
             return texts
         alone = [self.tokenize([text], None) for text in texts]
         longer = int(len(alone[1]) >= len(alone[0]))
-        parts = []
-        for index, (text, encoding) in enumerate(zip(texts, alone, strict=True)):
-            kept = limit + SPARE_TOKENS * (2 if index == longer else 1)
-            spans = [span for span in encoding.offsets if span != (0, 0)]
-            if len(spans) > kept:
-                text = text[spans[-kept][0] :] if self.keeps_end else text[: spans[kept][1]]
-            parts.append(text)
-        return parts
+        kept = [limit + SPARE_TOKENS * (2 if index == longer else 1) for index in (0, 1)]
+        return list(map(self._cut, texts, alone, kept))
+
+    def _cut(self, text: str, encoding: "Encoding", kept: int) -> str:
+        spans = [span for span in encoding.offsets if span != (0, 0)]
+        if len(spans) <= kept:
+            return text
+        return text[spans[-kept][0] :] if self.keeps_end else text[: spans[kept][1]]
 
 
 def _encode(tokenizer: "Tokenizer", texts: Sequence[str], special: bool) -> "Encoding":

@@ -87,7 +87,9 @@ def _json(item: Any) -> bytes:
     except UnicodeError:
         raise InvalidInput("the text holds half of a Unicode surrogate pair") from None
     except (TypeError, RecursionError):
-        raise InvalidInput(f"expected a text, or a pair of texts; got {item!r:.60}") from None
+        raise InvalidInput(
+            f"expected a text, or a list or dict of texts; got {item!r:.60}"
+        ) from None
 
 
 def _bytes(data: bytes) -> Tensor:

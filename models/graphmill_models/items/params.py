@@ -1,14 +1,21 @@
 """The job option `params`: each task's settings, checked against the model's recipe."""
 
 from collections.abc import Mapping
+from string import Formatter
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
 from graphmill_models.items.recipes import Recipe, Task
 from graphmill_models.options import Count
+
+USUAL_STRIDE = 128
+QUESTION_WINDOW = 384
+"""The tokens that models for questions are trained on, and that their pipeline reads at once."""
+USUAL_TEMPLATE = "This example is {}."
 
 
 class Params(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,6 +35,54 @@ class TextParams(Params, frozen=True, kw_only=True):
 
     def prefix(self, recipe: Recipe) -> str:
         return recipe.prompt
+
+    def limit(self, recipe: Recipe) -> int:
+        """The most tokens in a row."""
+        return self.max_length or recipe.max_length
+
+    def rows(self, recipe: Recipe, tokens: int) -> int:
+        """About how many rows an item of so many tokens makes."""
+        return 1
+
+
+class WindowParams(TextParams, frozen=True, kw_only=True):
+    """A text that is longer than `max_length` is read in windows of that length."""
+
+    stride: Annotated[int, Meta(ge=0)] | UnsetType | None = UNSET
+    """The tokens that a window shares with the next, as in transformers. None reads one window."""
+
+    def check(self, recipe: Recipe) -> None:
+        super().check(recipe)
+        if self.overlap(recipe) >= self.limit(recipe):
+            raise InvalidInput(
+                "stride counts the tokens that two windows share, so it must be less than the "
+                f"max_length of {self.limit(recipe)}; got {self.stride}"
+            )
+
+    def overlap(self, recipe: Recipe) -> int:
+        if self.stride is UNSET:
+            return min(self.limit(recipe) // 2, USUAL_STRIDE)
+        return self.stride or 0
+
+    def rows(self, recipe: Recipe, tokens: int) -> int:
+        if self.stride is None:
+            return 1
+        return window_count(tokens, self.limit(recipe), self.overlap(recipe))
+
+
+def window_count(tokens: int, room: int, overlap: int) -> int:
+    return 1 + max(0, -((room - tokens) // (room - overlap)))
+
+
+class QuestionParams(WindowParams, frozen=True, kw_only=True):
+    top_k: Annotated[int, Meta(ge=1, le=100)] | None = None
+    max_answer_len: Annotated[int, Meta(ge=1, le=512)] = 15
+    """In tokens."""
+    handle_impossible_answer: bool = False
+    align_to_words: bool = True
+
+    def limit(self, recipe: Recipe) -> int:
+        return self.max_length or min(recipe.max_length, QUESTION_WINDOW)
 
 
 class PromptParams(TextParams, frozen=True, kw_only=True):
@@ -63,10 +118,31 @@ class EmbeddingParams(PromptParams, frozen=True, kw_only=True):
 
     def check(self, recipe: Recipe) -> None:
         super().check(recipe)
-        if self.dimensions and 0 < recipe.width < self.dimensions:
-            raise InvalidInput(
-                f"dimensions is at most the model's {recipe.width}; got {self.dimensions}"
-            )
+        _check_dimensions(recipe, self.dimensions)
+
+
+class ImageEmbeddingParams(Params, frozen=True, kw_only=True):
+    dimensions: Count | None = None
+    normalize: bool = False
+
+    def check(self, recipe: Recipe) -> None:
+        _check_dimensions(recipe, self.dimensions)
+
+
+def _check_dimensions(recipe: Recipe, dimensions: int | None) -> None:
+    if dimensions and 0 < recipe.width < dimensions:
+        raise InvalidInput(f"dimensions is at most the model's {recipe.width}; got {dimensions}")
+
+
+class RerankingParams(PromptParams, frozen=True, kw_only=True):
+    """The fields here are for a query with a list of documents."""
+
+    top_k: Count | None = None
+    return_documents: bool = False
+
+    def rows(self, recipe: Recipe, tokens: int) -> int:
+        """Unopened, a list looks like one long pair. The list costs more, so it is assumed."""
+        return window_count(tokens, self.limit(recipe), 0)
 
 
 Threshold = Annotated[float, Meta(ge=-1e30, le=1e30)]
@@ -81,14 +157,65 @@ class LabelParams(Params, frozen=True, kw_only=True):
 class TextLabelParams(TextParams, frozen=True, kw_only=True):
     top_k: Count | UnsetType | None = UNSET
     threshold: Threshold | None = None
+    candidate_labels: list[str] | str | None = None
+    """Asks an NLI model which of these a text is about. Commas divide a string."""
+    hypothesis_template: str = USUAL_TEMPLATE
+    multi_label: bool = False
+
+    @property
+    def candidates(self) -> list[str]:
+        if isinstance(self.candidate_labels, str):
+            return list(filter(None, map(str.strip, self.candidate_labels.split(","))))
+        return self.candidate_labels or []
+
+    def check(self, recipe: Recipe) -> None:
+        super().check(recipe)
+        if self.candidate_labels is None:
+            if self.multi_label or self.hypothesis_template != USUAL_TEMPLATE:
+                raise InvalidInput("multi_label and hypothesis_template need candidate_labels")
+            return
+        if recipe.entailment is None or len(recipe.labels) < 2:
+            raise InvalidInput(
+                "candidate_labels needs an NLI model, with 'entailment' among two or more labels; "
+                f"this one has {recipe.labels!r:.100}"
+            )
+        if recipe.activation == "identity":
+            raise InvalidInput("candidate_labels needs logits, which this model does not give")
+        if not 0 < (count := len(self.candidates)) <= limits.ITEM_ROWS:
+            raise InvalidInput(
+                f"expected 1 to {limits.ITEM_ROWS:,} candidate_labels; got {count:,}"
+            )
+        self.around_label()
+
+    def around_label(self) -> tuple[str, str]:
+        """The template is never given to `format`, whose fields can reach into objects."""
+        parts = [""]
+        try:
+            for text, field, style, conversion in Formatter().parse(self.hypothesis_template):
+                parts[-1] += text
+                if field not in (None, "", "0") or style or conversion:
+                    raise ValueError
+                parts += [""] * (field is not None)
+            before, after = parts
+        except ValueError:
+            raise InvalidInput(
+                "hypothesis_template needs one {} where the label goes, and any other brace "
+                f"doubled; got {self.hypothesis_template!r:.100}"
+            ) from None
+        return before, after
+
+    def rows(self, recipe: Recipe, tokens: int) -> int:
+        return len(self.candidates) or 1
 
 
 PARAMS: dict[Task, type[Params]] = {
     "text-classification": TextLabelParams,
-    "token-classification": TextParams,
+    "token-classification": WindowParams,
     "sentence-embedding": EmbeddingParams,
-    "reranking": PromptParams,
+    "reranking": RerankingParams,
+    "question-answering": QuestionParams,
     "image-classification": LabelParams,
+    "image-embedding": ImageEmbeddingParams,
 }
 
 

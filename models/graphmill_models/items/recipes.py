@@ -16,7 +16,9 @@ Task = Literal[
     "token-classification",
     "sentence-embedding",
     "reranking",
+    "question-answering",
     "image-classification",
+    "image-embedding",
 ]
 Activation = Literal["softmax", "sigmoid", "identity"]
 Truncation = Literal["longest_first", "only_first", "only_second"]
@@ -96,11 +98,19 @@ class Recipe(Struct, frozen=True, omit_defaults=True, dict=True):
     """Whether the graph's pooling passes over as many tokens as `prompt` has."""
     width: int = 0
     """How many numbers an embedding has."""
+    no_answer_token: int | None = None
+    """The token, such as [CLS], that a model points to when a context holds no answer."""
 
     @property
     def form(self) -> str:
         """The input that holds a raw item."""
         return IMAGE if self.task.startswith("image-") else TEXT
+
+    @property
+    def entailment(self) -> int | None:
+        """The label by which an NLI model says that the first text implies the second."""
+        found = (i for i, label in enumerate(self.labels) if label.lower().startswith("entail"))
+        return next(found, None)
 
     @property
     def is_whole(self) -> bool:

@@ -177,7 +177,7 @@ class Intake:
             (self._graph.revision if self._graph else session.id, pack(asked)),
             lambda: (options.resolve(asked, above, options.DEFAULTS), InputChecker(definition)),
         )
-        raw_items.check_params(definition, asked.params)
+        self._params = raw_items.check_params(definition, asked.params)
         self._trains = bool(definition and definition.training)
         self._dump, self._dumped_steps = self._dump_rule()
         self._refused: dict[int, str] = {}
@@ -284,7 +284,7 @@ class Intake:
         if item.item is not None:
             raise InvalidInput("only a graph's jobs take an item; give inputs")
         if form := form_of(item.inputs):
-            return raw_items.measure(self._definition, form, item.inputs)
+            return raw_items.measure(self._definition, form, item.inputs, self._params)
         if self._asked.params:
             raise InvalidInput("params are for raw items, and this job has tensors")
         if item.codec:

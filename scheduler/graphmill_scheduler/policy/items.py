@@ -6,7 +6,7 @@ from typing import Any
 from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
 from graphmill_models.items import forms
-from graphmill_models.items.params import parse_params
+from graphmill_models.items.params import Params, TextParams, parse_params
 from graphmill_models.items.recipes import Recipe
 from graphmill_models.tensors import Tensor
 from graphmill_scheduler.policy.definitions import Definition
@@ -42,9 +42,8 @@ def recipe_for_items(definition: Definition | None) -> Recipe:
     return recipe
 
 
-def check_params(definition: Definition | None, params: Mapping[str, Any] | None) -> None:
-    if params:
-        parse_params(recipe_for_items(definition), params)
+def check_params(definition: Definition | None, params: Mapping[str, Any] | None) -> Params | None:
+    return parse_params(recipe_for_items(definition), params) if params else None
 
 
 def check_encoding(definition: Definition | None, stamp: str) -> None:
@@ -57,7 +56,9 @@ def check_encoding(definition: Definition | None, stamp: str) -> None:
         )
 
 
-def measure(definition: Definition | None, form: str, inputs: Mapping[str, Any]) -> JobSize:
+def measure(
+    definition: Definition | None, form: str, inputs: Mapping[str, Any], params: Params | None
+) -> JobSize:
     """Sized like the tensors that it will become, so that one speed serves both kinds of job."""
     recipe, item = recipe_for_items(definition), inputs[form]
     if form != recipe.form:
@@ -67,7 +68,11 @@ def measure(definition: Definition | None, form: str, inputs: Mapping[str, Any])
         raise InvalidInput(f"{form!r} must be a job's only input, and a vector of uint8")
     [size] = item.shape
     forms.check_size(form, size)
-    if form == forms.IMAGE:
+    if not isinstance(params := params or parse_params(recipe, None), TextParams):
         return JobSize(size=max(size, _PIXEL_BYTES))
-    tokens = min(size // _BYTES_PER_TOKEN + _SPECIAL_TOKENS, recipe.max_length)
-    return JobSize(length=tokens * recipe.pads, size=max(size, 8 * tokens * len(recipe.fills)))
+    tokens = size // _BYTES_PER_TOKEN + _SPECIAL_TOKENS
+    rows = min(params.rows(recipe, tokens), limits.ITEM_ROWS)
+    length = min(tokens, params.limit(recipe))
+    return JobSize(
+        rows, length * recipe.pads, size=max(size, 8 * rows * length * len(recipe.fills))
+    )

@@ -16,7 +16,7 @@ from PIL import Image
 from graphmill import hf
 from graphmill.hf.repositories import Repository
 from graphmill_models.errors import Conflict, InvalidGraph, InvalidInput, NotFound
-from tests.client.hf.answers import answers, close
+from tests.client.hf.answers import answers, close, serve
 from tests.client.hf.tiny import MAX_LENGTH, TEXTS, VOCABULARY, save_bert, save_tokenizer, save_vit
 
 pytestmark = pytest.mark.filterwarnings("ignore:a text was truncated")
@@ -63,6 +63,7 @@ def test_model_that_padding_would_change_is_not_padded(tmp_path):
     config = transformers.ConvBertConfig(
         vocab_size=len(VOCABULARY),
         embedding_size=16,
+        pad_token_id=0,
         hidden_size=16,
         num_hidden_layers=1,
         num_attention_heads=2,
@@ -71,15 +72,9 @@ def test_model_that_padding_would_change_is_not_padded(tmp_path):
     )
     transformers.ConvBertForTokenClassification(config).save_pretrained(tmp_path)
     assert hf.load(save_tokenizer(tmp_path)).options == {"max_batch": 32}
-
-
-def test_entities_equal_the_pipelines(tmp_path):
-    labels = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
-    folder = save_bert(tmp_path, "BertForTokenClassification", labels)
-    pipeline = transformers.pipeline("token-classification", folder, aggregation_strategy="simple")
-    expected = pipeline(TEXTS)
-    assert any("☃" in entity["word"] for entity in expected[2])
-    assert answers(folder, TEXTS) == list(map(close, expected))
+    options = {"aggregation_strategy": "simple", "stride": 3}
+    expected = transformers.pipeline("token-classification", str(tmp_path), **options)(TEXTS[3])
+    assert serve(tmp_path)(TEXTS[3], stride=3) == {"entities": close(expected)}
 
 
 @pytest.mark.parametrize("plain", [True, False])
@@ -113,6 +108,24 @@ def test_reranker_equals_the_cross_encoder(tmp_path, activation):
         model.save(folder := str(tmp_path / "saved"), create_model_card=False)
     pairs = [("good film", text) for text in TEXTS]
     np.testing.assert_allclose(answers(folder, pairs), model.predict(pairs), atol=1e-4)
+    rank = serve(folder)
+    for query, params in [
+        ("good film", {}),
+        ("bad " * 900, {"top_k": 2, "return_documents": True}),
+    ]:
+        expected = {"ranking": close(model.rank(query, [*TEXTS, "in " * 950], **params))}
+        assert rank({"query": query, "documents": [*TEXTS, "in " * 950]}, **params) == expected
+    assert rank(("good", [""])) == {"ranking": close(model.rank("good", [""]))}
+    for item, params, message in [
+        (("good", []), {}, "1 to 1,024 documents; got 0"),
+        (("good", ["film"] * 1025), {}, "1 to 1,024 documents"),
+        (("good " * 1000, ["film"] * 1000), {}, "too long to read 1,000 times"),
+        (("good", ["film", 3]), {}, "takes a pair of texts, or"),
+        ({"query": "good", "texts": ["film"]}, {}, "takes a pair of texts, or"),
+        (("good", "film"), {"top_k": 1}, "need a list of documents"),
+    ]:
+        with pytest.raises(InvalidInput, match=message):
+            rank(item, **params)
 
 
 def test_image_classifier_equals_the_pipeline_for_every_form_of_image(tmp_path):
@@ -252,11 +265,11 @@ def test_changed_folder_is_exported_again(tmp_path):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "for text generation .* use an LLM server"),
         ({"architectures": ["BertForMaskedLM"]}, "for fill-mask"),
-        ({"architectures": ["BertForQuestionAnswering"]}, "for question answering"),
+        ({"architectures": ["ViTModel"], "image_size": 224}, "which of its outputs"),
         ({"architectures": ["WhisperForConditionalGeneration"]}, "for speech recognition"),
         ({"architectures": ["BertModel"]}, "no pooling of its own"),
         ({"auto_map": {"AutoConfig": "mine.Config"}}, "Python code of its own"),
-        ({"architectures": ["BartForSequenceClassification"], "is_encoder_decoder": True}, "Bart"),
+        ({"architectures": ["LEDForSequenceClassification"], "is_encoder_decoder": True}, "LED"),
         ({"custom_pipelines": {"mine": {}}}, "`custom_pipelines` in config.json"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"pretrained_cfg": {}}, "a timm model"),

@@ -54,3 +54,26 @@ def save_vit(folder):
     transformers.ViTForImageClassification(config).save_pretrained(folder)
     transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
     return str(folder)
+
+
+def save_image_encoder(folder, kind="Dinov2Model"):
+    torch.manual_seed(0)
+    sizes = {"image_size": 16, "patch_size": 4, "hidden_size": 16, "intermediate_size": 16}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind.startswith("Dinov2"):
+        sizes["image_size"] = 32  # Like the real one, it then interpolates its positions.
+    elif kind.startswith("Swin"):
+        sizes = {
+            "image_size": 16,
+            "embed_dim": 8,
+            "depths": [1],
+            "num_heads": [2],
+            "window_size": 2,
+        }
+    elif kind.startswith(("ResNet", "RegNet", "ConvNext")):
+        sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2}
+    model = getattr(transformers, kind)
+    model(model.config_class(**sizes)).save_pretrained(folder)
+    crop = {"size": {"shortest_edge": 20}, "crop_size": {"height": 16, "width": 16}}
+    transformers.BitImageProcessorPil(**crop).save_pretrained(folder)
+    return str(folder)

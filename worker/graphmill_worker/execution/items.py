@@ -19,7 +19,8 @@ from graphmill_models.errors import Failure, InvalidGraph, InvalidInput, Unavail
 from graphmill_models.items import forms
 from graphmill_models.items.params import Params
 from graphmill_models.items.recipes import recipe_of
-from graphmill_worker.data.tensors import Job
+from graphmill_models.limits import MIB
+from graphmill_worker.data.tensors import Job, input_bytes
 from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Upstream
 from graphmill_worker.execution import watches
 from graphmill_worker.execution.outcomes import describe
@@ -28,6 +29,8 @@ from graphmill_worker.execution.transfers import Fetched
 T = TypeVar("T")
 
 _KEPT_CODECS = 16
+_ENCODED_BYTES = 256 * MIB
+"""A few bytes may make a thousand rows. Items past this get no outcome, and are queued again."""
 
 
 class Codecs:
@@ -68,10 +71,14 @@ class RawItems:
         self._damaged: list[str] = []
 
     def encode(self, works: list[Work]) -> Fetched:
-        began = time.thread_time()
-        results = [self._alone(work.id, self._encode, work) for work in works]
-        failures = [result for result in results if isinstance(result, Outcome)]
-        jobs = [result for result in results if isinstance(result, Job)]
+        began, jobs, failures, room = time.thread_time(), [], [], _ENCODED_BYTES
+        for work in works:
+            if isinstance(result := self._alone(work.id, self._encode, work), Outcome):
+                failures.append(result)
+                continue
+            jobs.append(result)
+            if (room := room - input_bytes(result)) < 0:
+                break
         # A large image costs more here than on the device, and counts in its tenant's share too.
         seconds = time.thread_time() - began if works else 0.0
         return Fetched(jobs, Report(failures, seconds, damaged=self._damaged))

@@ -3,9 +3,10 @@
 from typing import Any
 
 from graphmill_models.codecs.codec import Codec, Files
-from graphmill_models.codecs.tasks.embeddings import EmbeddingCodec
+from graphmill_models.codecs.tasks.embeddings import EmbeddingCodec, ImageEmbeddingCodec
 from graphmill_models.codecs.tasks.entities import EntityCodec
 from graphmill_models.codecs.tasks.labels import ImageLabelCodec, TextLabelCodec
+from graphmill_models.codecs.tasks.questions import QuestionCodec
 from graphmill_models.codecs.tasks.reranking import RerankingCodec
 from graphmill_models.items.recipes import Recipe, Task
 
@@ -14,7 +15,9 @@ CODECS: dict[Task, type[Codec[Any]]] = {
     "token-classification": EntityCodec,
     "sentence-embedding": EmbeddingCodec,
     "reranking": RerankingCodec,
+    "question-answering": QuestionCodec,
     "image-classification": ImageLabelCodec,
+    "image-embedding": ImageEmbeddingCodec,
 }
 
 
