@@ -118,12 +118,32 @@ def _(page):
     assert_close(graph.run(inputs)["logits"], page.model(**inputs)["logits"])
 
 
+@around("http.md#embeddings-and-reranking")
+def _(page):
+    from sentence_transformers import SentenceTransformer
+
+    from tests.client.hf.tiny import save_bert
+
+    page.embedder = SentenceTransformer(save_bert("bert", "BertModel"))
+    page.embedder.save("embedder")
+    page.client.session("demo").add_graph("embed", "hf:./embedder", compile="never")
+    yield
+    page.api.close()
+    np.testing.assert_allclose(page.vectors, page.embedder.encode(["Superb.", "Dull."]), atol=1e-4)
+
+
 @around("http.md#the-open-inference-protocol")
 def _(page):
     page.client.session("demo").add_graph("scale", models.Doubler(), example=torch.ones(1, 2))
     yield
-    page.server.close()
     assert page.y.tolist() == [[2, 2]]
+
+
+@around("http.md#texts-and-images-as-bytes")
+def _(page):
+    yield
+    page.server.close()
+    np.testing.assert_allclose(page.embeddings, np.array(page.vectors)[:, :8], atol=1e-4)
 
 
 @around("huggingface.md#hugging-face-models")

@@ -132,6 +132,18 @@ def test_tensors_past_the_inline_size_travel_compressed_or_not(server, model, en
     assert_right(server.infer(MODEL, [given(ids)], **both), model, ids)
 
 
+def test_a_raw_binary_request_is_a_batch_of_one_row(cluster, served, model):
+    def send(body):
+        headers = {"Inference-Header-Content-Length": "0"}
+        return User(cluster.url).send("POST", f"/v2/models/{MODEL}/infer", body, headers)
+
+    reply = send(IDS.tobytes())
+    length = int(reply.headers["Inference-Header-Content-Length"])
+    result = triton.InferResult.from_response_body(reply.body, header_length=length)
+    assert_right(result, model, IDS.reshape(1, -1))
+    assert "would take 40 bytes" in send(IDS.tobytes()[:-1]).json["error"]
+
+
 def test_every_numeric_datatype_survives_in_the_default_session(client, server):
     def extremes(datatype):
         dtype = np.dtype(triton_to_np_dtype(datatype))

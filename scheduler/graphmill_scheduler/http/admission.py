@@ -153,10 +153,10 @@ class Claim:
         self._share.open_bytes += size - self._held
         self._held = size
 
-    def rest(self, jobs: int = 0) -> None:
-        """From here on the request only waits, for so many jobs. It must have let its body go."""
+    def rest(self, jobs: int = 0, kept: int = 0) -> None:
+        """From here on the request only waits, for so many jobs, with `kept` bytes of its body."""
         self.give_back()
-        self.hold(_REQUEST_BYTES + jobs * _AWAITED_JOB_BYTES)
+        self.hold(_REQUEST_BYTES + jobs * _AWAITED_JOB_BYTES + kept)
         if self.turns:
             self.turns.release()
             self.turns = None

@@ -1,4 +1,4 @@
-"""The ASGI application: find the endpoint, check the caller, and give every error one shape."""
+"""The ASGI application: find the endpoint, check the caller, and put errors in its form."""
 
 import logging
 import math
@@ -24,7 +24,8 @@ from graphmill_scheduler.http.access import check_local
 from graphmill_scheduler.http.admission import Claim
 from graphmill_scheduler.http.bodies import messages
 from graphmill_scheduler.http.exchanges import Exchange, HttpError, Services, Stalled
-from graphmill_scheduler.http.handlers import Endpoint
+from graphmill_scheduler.http.handlers import NATIVE, Endpoint
+from graphmill_scheduler.http.inference import models as inference
 
 log = logging.getLogger(__name__)
 
@@ -57,15 +58,15 @@ class _Resource:
         try:
             response = await self._respond(exchange)
         except Error as error:
-            response = _refusal(exchange, error)
+            response = self._refusal(exchange, error)
         except OverflowError as error:
             # JSON's integers have no bounds, and those of MessagePack and the database do.
-            response = _refusal(exchange, InvalidInput(f"a number is out of range: {error}"))
+            response = self._refusal(exchange, InvalidInput(f"a number is out of range: {error}"))
         except ClientDisconnect:
             return
         except Exception:
             log.exception("%s %r failed", scope["method"], scope["path"])
-            response = _refusal(exchange, Error("the scheduler failed; its log says why"))
+            response = self._refusal(exchange, Error("the scheduler failed; its log says why"))
         if claim := getattr(exchange, "claim", None):
             claim.give_back()  # A slow reader holds up nobody: a large reply is on disk by now.
         try:
@@ -107,6 +108,14 @@ class _Resource:
         allowed = ", ".join(sorted(self._endpoints))
         raise HttpError(405, f"{path!r} takes {allowed}; got {method}", {"Allow": allowed})
 
+    def _refusal(self, exchange: Exchange, error: Error) -> Response:
+        status = error.status if isinstance(error, HttpError) else error.http_status
+        if self._endpoints:
+            refusals = next(iter(self._endpoints.values())).refusals
+        else:
+            refusals = inference.REFUSALS if exchange.scope["path"].startswith("/v2") else NATIVE
+        return messages.respond(exchange, refusals.of(error), status, _headers(error))
+
 
 def _keeps_the_fleet_going(exchange: Exchange, endpoint: Endpoint) -> bool:
     """Whether it is a worker's, which may hold an operator's token, or one for operators alone."""
@@ -115,14 +124,6 @@ def _keeps_the_fleet_going(exchange: Exchange, endpoint: Endpoint) -> bool:
     if endpoint.path == BLOB:
         return "tenant" in messages.query(exchange)
     return list(endpoint.roles or ()) != ["client"]
-
-
-def _refusal(exchange: Exchange, error: Error) -> Response:
-    status = error.status if isinstance(error, HttpError) else error.http_status
-    # The Open Inference Protocol's error has the one field.
-    foreign = exchange.scope["path"].startswith("/v2")
-    failure = {"error": str(error)} if foreign else error.failure()
-    return messages.respond(exchange, failure, status, _headers(error))
 
 
 def _headers(error: Error) -> Mapping[str, str] | None:

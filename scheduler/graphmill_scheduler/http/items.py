@@ -1,14 +1,17 @@
 """Raw items over HTTP: from what a caller writes to a job's inputs, and from outputs to an answer.
 
-Any route that serves texts or images goes through `to_inputs` and `answer_of`.
+Any route that serves texts or images goes through `to_inputs` or `to_items`, and `answer_of`.
 """
 
 import binascii
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from graphmill_models import limits
 from graphmill_models.api.jobs import Item, Result
 from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_models.items import forms
@@ -19,6 +22,8 @@ from graphmill_scheduler.tenants import blobs
 
 _ANSWER_GROWTH = 10
 """As Python's objects, an answer takes about so many times its bytes."""
+_PIECE_CHARACTERS = 128 * limits.KIB
+_UNPACED_ITEMS = 16
 
 
 async def to_inputs(call: Exchange, item: Any) -> dict[str, Tensor | Output]:
@@ -26,13 +31,27 @@ async def to_inputs(call: Exchange, item: Any) -> dict[str, Tensor | Output]:
     match item:
         case {"image": image, **others} if not others:
             if isinstance(image, str):
-                image = await call.claim.convert(len(image), _base64, image)
+                image = await from_base64(call, image)
             if not isinstance(item := image, bytes):
                 raise InvalidInput(f"an image is a file in base64; got {image!r:.60}")
         case {"blob": name, **others} if not others:
             return {forms.IMAGE: await _uploaded(call, name)}
     [(form, tensor)] = forms.pack_item(item).items()
     return {form: await call.services.blobs.stow(call.tenant, tensor)}
+
+
+async def to_items(call: Exchange, raw: Sequence[Any], noun: str) -> list[Item]:
+    """For texts, pairs or images' bytes. An error calls one a `noun`."""
+    claim, made = call.claim, []
+    for index, item in enumerate(raw):
+        size = sum(map(len, item)) if isinstance(item, tuple) else len(item)
+        weight = size if len(raw) <= _UNPACED_ITEMS else math.inf
+        try:
+            [(form, tensor)] = (await claim.convert(weight, forms.pack_item, item)).items()
+        except InvalidInput as error:
+            raise InvalidInput(f"{noun} {index}: {error}") from None
+        made.append(Item({form: await call.services.blobs.stow(call.tenant, tensor)}))
+    return made
 
 
 async def unfold(call: Exchange, items: list[Item], lenient: bool = False) -> None:
@@ -72,11 +91,22 @@ async def answer_of(call: Exchange, result: Result) -> dict[str, Any] | None:
     return forms.unpack_answer(outputs[forms.ANSWER].data or b"", arrays)
 
 
-def _base64(text: str) -> bytes:
-    if text.startswith("data:"):
-        text = text.partition(";base64,")[2]
+async def from_base64(call: Exchange, text: str) -> bytes:
+    """An image file, which may be a `data:` URL."""
+
+    def decode(piece: str) -> tuple[bytes, str]:
+        piece = "".join(piece.split())
+        whole = len(piece) - len(piece) % 4
+        return binascii.a2b_base64(piece[:whole], strict_mode=True), piece[whole:]
+
+    header, mark, _ = text[:256].partition(";base64,")
+    start = len(header + mark) if mark and header.startswith("data:") else 0
+    parts, rest = [], ""
     try:
-        return binascii.a2b_base64("".join(text.split()), strict_mode=True)
+        for at in range(start, len(text), _PIECE_CHARACTERS):
+            part, rest = await call.claim.pace(decode, rest + text[at : at + _PIECE_CHARACTERS])
+            parts.append(part)
+        return b"".join([*parts, binascii.a2b_base64(rest, strict_mode=True)])
     except ValueError:
         raise InvalidInput(
             f"an image is a file in base64, and no URL or path is read; got {text!r:.60}"

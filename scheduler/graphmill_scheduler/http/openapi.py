@@ -10,7 +10,6 @@ import msgspec
 from starlette.responses import Response
 
 from graphmill_models.api.routes import MSGPACK, Route
-from graphmill_models.errors import Failure
 from graphmill_models.ids import Name
 from graphmill_models.tensors import ITEM_BYTES, Digest
 from graphmill_scheduler.http.bodies import lists
@@ -24,7 +23,8 @@ _SCHEMAS = "#/components/schemas/"
 _DESCRIPTION = (
     "Graphmill's native API, as JSON. Every route that takes or gives JSON also takes "
     f"`Content-Type: {MSGPACK}` and `Accept: {MSGPACK}`, in which a tensor's `data` is its raw "
-    "bytes. Times are Unix seconds. The Open Inference Protocol is served too, under `/v2`."
+    "bytes. Times are Unix seconds. The routes tagged `openai` and `cohere` are in those APIs' "
+    "forms, and always reply in JSON. The Open Inference Protocol is served too, under `/v2`."
 )
 _REFUSALS = {
     "400": "The request, or a name in its path, is not valid",
@@ -53,6 +53,7 @@ _TEXT = {"type": "string"}
 _PARAMETERS: dict[str, Schema] = {
     "digest": _DIGEST,
     "job": _TEXT,
+    "model": _TEXT,
     **dict.fromkeys(("worker", "token", "key"), _TEXT | {"pattern": f"^{LABEL}$"}),
     "task": {"type": "integer", "minimum": 0},
     "revision": {"type": "integer", "minimum": 0},
@@ -106,7 +107,8 @@ def published(endpoints: Sequence[Endpoint]) -> Endpoint:
 def document(endpoints: Sequence[Endpoint]) -> Schema:
     routes = [endpoint.route for endpoint in endpoints if endpoint.route]
     requests, taken = _components([route.request for route in routes])
-    replies, given = _components([Failure, *(route.reply for route in routes)])
+    refusals = [endpoint.refusals.body for endpoint in endpoints if endpoint.route]
+    replies, given = _components([*dict.fromkeys(refusals), *(route.reply for route in routes)])
     paths: dict[str, Schema] = {}
     for endpoint in endpoints:
         operation = endpoint.operation
@@ -180,7 +182,7 @@ def _complete(endpoint: Endpoint, operation: Schema) -> Schema:
         {"name": name, "in": "path", "required": True, "schema": _PARAMETERS.get(name, _NAME)}
         for name in re.findall(r"{(\w+)}", endpoint.path)
     ]
-    failure = {JSON: {"schema": _ref("Failure")}}
+    failure = {JSON: {"schema": _ref(endpoint.refusals.body.__name__)}}
     refusals = {code: {"description": text, "content": failure} for code, text in _REFUSALS.items()}
     return (
         identity

@@ -32,6 +32,10 @@ class Spool:
             return
         await self._flush(data)
 
+    async def extend(self, other: "Spool") -> None:
+        async for piece in other.pieces():
+            await self.write(piece)
+
     async def read(self, start: int = 0, stop: int | None = None) -> bytes:
         stop = self.size if stop is None else stop
         if start >= self._on_disk:

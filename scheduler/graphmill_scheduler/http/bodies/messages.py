@@ -25,7 +25,7 @@ UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _UNCOUNTED_BYTES = 64 * limits.KIB
 _PACKED_TRIFLE = 16
 """MessagePack is decoded so many times faster than JSON's tensors are."""
-_COPIES = 4
+COPIES = 4
 """Of a body's bytes: as they came, decoded, in their jobs' rows, and in the database's driver."""
 
 
@@ -56,7 +56,7 @@ class RequestDecoder(Generic[RequestT]):
         claim, trusted = call.claim, self._from_worker and not call.caller.dedicated_to
         if body.size > _UNCOUNTED_BYTES:
             values = 0 if trusted else await packed.count_values(claim, body)
-            await claim.take(_COPIES * body.size + packed.VALUE_BYTES * values)
+            await claim.take(COPIES * body.size + packed.VALUE_BYTES * values)
         data = await body.read()
         if trusted:
             return self._msgpack.decode(data)
@@ -114,7 +114,7 @@ async def respond_with_tensors(exchange: Exchange, reply: object) -> Response:
         claim.give_back()
         if not wants_json:
             return await body.response({"Content-Type": MSGPACK})
-        await claim.take(_COPIES * size)
+        await claim.take(COPIES * size)
         reply = await claim.pace(msgspec.msgpack.Decoder(kind).decode, await body.read())
     text = await json_tensors.write(claim, reply, size)
     return await text.response({"Content-Type": JSON})

@@ -19,13 +19,16 @@ from graphmill_scheduler.http.endpoints import (
 )
 from graphmill_scheduler.http.handlers import Endpoint
 from graphmill_scheduler.http.inference import models
+from graphmill_scheduler.http.openai import catalogue, embeddings, reranking
 from graphmill_scheduler.http.openapi import published
 
-_TOPICS = (runs, jobs, groups, sessions, variables, blobs, fleet, workers, probes, models)
+_TOPICS = (runs, jobs, groups, sessions, variables, blobs, fleet, workers, probes)
+_BY_NAME = (models, catalogue, embeddings, reranking)
 _WATCHING = (health, monitoring, dashboard)
-_SERVED = [endpoint for topic in (*_TOPICS, *_WATCHING) for endpoint in topic.endpoints]
+_SERVED = [endpoint for topic in (*_TOPICS, *_BY_NAME, *_WATCHING) for endpoint in topic.endpoints]
 
 _BUSIEST = {runs.RUN.path, SUBMIT.path, AWAIT.path, REPORT.path, BLOB, "/v2/models/{model}/infer"}
+_BUSIEST |= {embeddings.EMBED.path}
 
 
 def _rank(endpoint: Endpoint) -> tuple[bool, int]:

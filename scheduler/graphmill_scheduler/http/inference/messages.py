@@ -12,22 +12,21 @@ from graphmill_models.errors import InvalidInput
 from graphmill_models.ids import Text
 from graphmill_models.options import JobOptions
 from graphmill_models.patterns import matching
-from graphmill_models.tensors import ITEM_BYTES, Shape, Tensor, Tensors, byte_size
+from graphmill_models.tensors import ITEM_BYTES, Shape, Tensor, Tensors
 from graphmill_scheduler.http.bodies import json_tensors, outlines
-from graphmill_scheduler.http.bodies.intake import TensorIntake
-from graphmill_scheduler.http.bodies.long_lists import LongList
 from graphmill_scheduler.http.bodies.messages import unreadable
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.spools import Spool
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"
-"""A name has one graph at a time, so every model has the one version."""
+ITEMS_VERSION = "2"
+"""A name has one graph at a time. Its versions are its two signatures: tensors, and raw items."""
+BYTES = "BYTES"
 
 DATATYPES = {dtype: dtype.upper().replace("FLOAT", "FP") for dtype in ITEM_BYTES} | {
     "bfloat16": "BF16"
 }
-_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 
 FIRST_PRIORITY = 1000
 """The job priority of the protocol's highest, 1. Each later level is one lower."""
@@ -47,7 +46,7 @@ class _TensorParameters(Struct, frozen=True):
             raise ValueError("the classification and shared memory extensions are not supported")
 
 
-class _Input(Struct):
+class Input(Struct):
     name: _Unicode
     shape: Shape
     datatype: str
@@ -75,10 +74,14 @@ class _Parameters(Struct, frozen=True):
 
 
 class Inference(Struct):
-    inputs: list[_Input]
+    inputs: list[Input]
     outputs: list[_Output] | None = None
     id: _Unicode | None = None
     parameters: _Parameters = _Parameters()
+
+    @property
+    def has_items(self) -> bool:
+        return any(given.datatype == BYTES for given in self.inputs)
 
     @property
     def options(self) -> JobOptions:
@@ -98,61 +101,40 @@ class Inference(Struct):
         return {name: default if binary is None else binary for name, binary in choices.items()}
 
 
-async def parse(call: Exchange, body: Spool) -> tuple[Inference, Tensors]:
-    """Large tensors are stored, and come back as blobs."""
-    header_length = call.header(HEADER_LENGTH.lower().encode())
+RAW_BINARY = Inference([], parameters=_Parameters(binary_data_output=True))
+"""What a request with no header stands for."""
+
+
+def header_length(call: Exchange, body: Spool) -> int | None:
+    """None for a raw binary request."""
+    declared = call.header(HEADER_LENGTH.lower().encode())
     try:
-        split = int(header_length or body.size)
+        split = int(declared or body.size)
     except ValueError:
         split = -1
     if not 0 <= split <= body.size:
-        raise InvalidInput(f"{HEADER_LENGTH} must be 0 to {body.size}; got {header_length!r}")
+        raise InvalidInput(f"{HEADER_LENGTH} must be 0 to {body.size}; got {declared!r}")
+    return None if declared and not split else split
+
+
+async def parse(call: Exchange, body: Spool, split: int) -> tuple[Inference, dict[str, Any]]:
+    """The header, and those of its parameters that the protocol does not define."""
     try:
         # Triton's clients write NaN bare, which is not JSON, and which only this parser takes.
         message = await outlines.decode(call.claim, body, split, json.loads, _slots)
         request = await call.claim.convert(split, msgspec.convert, message, Inference)
-        return request, await _tensors(TensorIntake(call), request.inputs, body, split)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise unreadable(error) from None
+    others = message.get("parameters", {})
+    for name in (*_Parameters.__struct_fields__, "sequence_start", "sequence_end"):
+        others.pop(name, None)
+    return request, others
 
 
 def _slots(message: Any) -> list[tuple[dict[str, Any], str]]:
     inputs = message.get("inputs") if isinstance(message, dict) else None
     listed = inputs if isinstance(inputs, list) else []
-    return [(given, "data") for given in listed if isinstance(given, dict)]
-
-
-async def _tensors(intake: TensorIntake, inputs: list[_Input], body: Spool, at: int) -> Tensors:
-    tensors = {}
-    for given in inputs:
-        if given.name in tensors:
-            raise InvalidInput(f"input {given.name!r} is given twice")
-        tensors[given.name] = await _tensor(intake, given, body, at)
-        given.data, at = None, at + (given.parameters.binary_data_size or 0)
-    if at < body.size:
-        raise InvalidInput(f"the body has {body.size - at} bytes that belong to no input")
-    return tensors
-
-
-async def _tensor(intake: TensorIntake, given: _Input, body: Spool, at: int) -> Tensor:
-    name, size = given.name, given.parameters.binary_data_size
-    if (dtype := _DTYPES.get(given.datatype)) is None:
-        raise InvalidInput(
-            f"input {name!r} must have one of the datatypes {', '.join(_DTYPES)}; "
-            f"got {given.datatype!r}"
-        )
-    if (size is None) == (given.data is None):
-        raise InvalidInput(f"input {name!r} needs either data or binary_data_size")
-    if size is None:
-        if not isinstance(given.data, list | LongList):
-            raise InvalidInput(f"input {name!r} takes an array as its data")
-        return await intake.from_lists(name, given.data, dtype, given.shape)
-    if not (due := byte_size(dtype, given.shape)) == size <= body.size - at:
-        raise InvalidInput(
-            f"input {name!r} is {given.datatype}{list(given.shape)}, which takes {due} bytes; "
-            f"got a binary_data_size of {size}, and {min(size, body.size - at)} bytes"
-        )
-    return await intake.from_bytes(dtype, given.shape, body, at)
+    return [(i, "data") for i in listed if isinstance(i, dict) and i.get("datatype") != BYTES]
 
 
 async def response(
@@ -163,29 +145,46 @@ async def response(
     described = []
     for name, as_binary in wanted.items():
         tensor = outputs[name]
-        output = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
-        binary = {"parameters": {"binary_data_size": tensor.nbytes}}
-        described.append(output | (binary if as_binary else {"data": json_tensors.GAP}))
-    message: dict[str, object] = {} if request.id is None else {"id": request.id}
-    message |= {"model_name": call.path["model"], "model_version": VERSION}
-    frame = msgspec.json.encode(message | {"parameters": {"job": job}, "outputs": described})
-    body = await _header(call, frame, {n: outputs[n] for n in wanted if not wanted[n]})
+        size = tensor.nbytes if as_binary else None
+        described.append(output(name, DATATYPES[tensor.dtype], tensor.shape, size))
+    text = frame(call, request, VERSION, {"job": job}, described)
+    body = await _header(call, text, {n: outputs[n] for n in wanted if not wanted[n]})
     call.claim.give_back()
-    if not any(wanted.values()):
-        return body, {"Content-Type": "application/json"}
-    headers = {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(body.size)}
+    fields = headers(body, any(wanted.values()))
     for tensor in (outputs[name] for name in wanted if wanted[name]):
         if tensor.blob:
             async for piece in (await blobs.download(call.tenant, tensor.blob))[1]:
                 await body.write(piece)
         else:
             await body.write(tensor.data or b"")
-    return body, headers
+    return body, fields
 
 
-async def _header(call: Exchange, frame: bytes, held: Tensors) -> Spool:
+def output(name: str, datatype: str, shape: Shape, binary_size: int | None) -> dict[str, object]:
+    described: dict[str, object] = {"name": name, "datatype": datatype, "shape": shape}
+    if binary_size is None:
+        return described | {"data": json_tensors.GAP}
+    return described | {"parameters": {"binary_data_size": binary_size}}
+
+
+def frame(
+    call: Exchange, request: Inference, version: str, parameters: object, outputs: object
+) -> bytes:
+    """A response's header, with a gap for each output that is JSON."""
+    message: dict[str, object] = {} if request.id is None else {"id": request.id}
+    message |= {"model_name": call.path["model"], "model_version": version}
+    return msgspec.json.encode(message | {"parameters": parameters, "outputs": outputs})
+
+
+def headers(header: Spool, binary_follows: bool) -> dict[str, str]:
+    if binary_follows:
+        return {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(header.size)}
+    return {"Content-Type": "application/json"}
+
+
+async def _header(call: Exchange, text: bytes, held: Tensors) -> Spool:
     size = sum(tensor.nbytes for tensor in held.values())
     await call.claim.take(2 * size)
     loaded = await call.services.blobs.inline(call.tenant, held, size)
     flat = [Tensor(t.dtype, (math.prod(t.shape),), t.data) for t in loaded.values()]
-    return await json_tensors.fill(call.claim, frame, flat)
+    return await json_tensors.fill(call.claim, text, flat)
