@@ -133,6 +133,40 @@ def test_a_released_command_works_with_todays_server(release, client, session, t
     assert "database" in listed("part", "doctor")
 
 
+CUT_SHORT = """
+from itertools import islice
+from graphmill.batch.feeds import Feed
+from graphmill.cli import main
+def items(feed, *arguments, whole=Feed.items):
+    yield from islice(whole(feed, *arguments), 2)
+    raise SystemExit(0)
+Feed.items = items
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_run_of_texts_that_a_release_began_is_resumed_and_fetched(
+    release, client, bert, tmp_path, monkeypatch
+):
+    import transformers
+
+    from tests.client.hf.tiny import TEXTS
+    from tests.system.batches import command
+
+    monkeypatch.setenv("GRAPHMILL_CACHE", str(cache := release.root / "cache"))
+    (texts := tmp_path / "in.txt").write_text("\n".join(TEXTS), "utf-8")
+    arguments = ("run", f"hf:{bert}", texts, "--name", "begun")
+    release.python("-c", CUT_SHORT, *arguments, url=client.url, cache=cache)
+    assert client.session("run-begun").group("rows").progress().submitted == 2
+    resumed = command(*arguments, "--url", client.url)
+    assert "Carrying on" in resumed.err
+    assert command("result", "begun", "--delete", "--url", client.url).out == resumed.out
+    scores = [json.loads(line)["score"] for line in resumed.out.splitlines()]
+    expected = transformers.pipeline("text-classification", bert, truncation=True)(TEXTS)
+    assert scores == pytest.approx([answer["score"] for answer in expected], abs=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("old", ["worker", "scheduler"])
 def test_a_worker_serves_a_scheduler_of_another_release(release, today, old_program, fleet, old):

@@ -1,6 +1,9 @@
 """`hf:` models through the whole system."""
 
 import json
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -89,7 +92,49 @@ def test_detached_run_collects_the_same_output_without_its_input(classifier, tmp
         *rows, empty = read_csv(path)
         assert_scored(rows, expected)
         assert [row["Review"] for row in rows] == TEXTS
+        assert list(empty) == ["Id", "Review", "label", "score", "error", "truncated"]
+        assert [row["truncated"] for row in rows] == ["false", "false", "false", "true"]
         assert (empty["Id"], empty["label"], empty["error"]) == ("9", "", "'Review' is empty")
+
+
+def test_params_add_columns_and_make_another_run(classifier, tmp_path):
+    def detach(*params):
+        flags = [word for param in params for word in ("--param", param)]
+        return command("run", f"hf:{classifier}", "in.txt", "--detach", *flags).out.strip()
+
+    def result(name, *flags):
+        return json.loads(command("result", name, "--wait", *flags).out)
+
+    (tmp_path / "in.txt").write_text(TEXTS[1])
+    plain, ranked = detach(), detach("top_k=2", "max_length=5")
+    assert detach("max_length=5", "top_k=2") == ranked != plain
+    pipeline = transformers.pipeline("text-classification", classifier, top_k=2)
+    [expected] = pipeline([TEXTS[1]], truncation=True, max_length=5)
+    assert_scored(result(ranked)["labels"], expected)
+    assert list(result(ranked)) == ["text", "label", "score", "labels", "truncated"]
+    assert "truncated" not in result(ranked, "--no-truncated", "--delete").keys() | result(plain)
+    assert result(plain, "--truncated", "--delete")["truncated"] is False
+
+
+def test_a_deployed_model_runs_on_a_machine_that_has_nothing_of_it(
+    classifier, session, tmp_path, monkeypatch
+):
+    shutil.copytree(classifier, "model")
+    target = f"{session.name}.reviews"
+    assert command("deploy", "hf:./model", target).status == 0
+    shutil.rmtree("model")
+    monkeypatch.setenv("GRAPHMILL_CACHE", str(tmp_path / "empty"))
+    # The last is too large for a raw item, so the client encodes it with the server's tokenizer.
+    texts = [*TEXTS, "good film " * 500_000]
+    (tmp_path / "in.txt").write_text("\n".join(texts), "utf-8")
+    program = "import sys; sys.modules.update(torch=None, transformers=None)\n"
+    program += "from graphmill.cli import main; main()"
+    arguments = ["run", target, "in.txt", "-o", "out.jsonl"]
+    subprocess.run([sys.executable, "-c", program, *arguments], check=True)
+    rows = list(map(json.loads, Path("out.jsonl").read_text("utf-8").splitlines()))
+    pipeline = transformers.pipeline("text-classification", classifier, truncation=True)
+    assert_scored(rows, pipeline([text[:1000] for text in texts]))
+    assert [row["truncated"] for row in rows] == [False, False, False, True, True]
 
 
 @pytest.mark.parametrize(

@@ -1,38 +1,33 @@
 """What `graphmill run`, `submit`, `result` and `cancel` do, apart from parsing and printing."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 import graphmill
-from graphmill.bulk.decoding import load_decoder
-from graphmill.bulk.functions import UserFunction
 from graphmill.bulk.homes import claim_home, keep_log
 from graphmill.bulk.jobs import submit_arrays, write_job
-from graphmill.bulk.models import Model, load_model
-from graphmill.bulk.outputs import OutputWriter, Summary
+from graphmill.bulk.models import Model, find_model
+from graphmill.bulk.outputs import OutputArguments, OutputWriter, Summary
 from graphmill.bulk.plans import RunArguments, RunPlan, make_plan
 from graphmill.bulk.progress import Reporter
 from graphmill.bulk.runs import Run, start
 from graphmill.files.arrays import Arrays
 from graphmill.files.inputs import Input, check_paths, open_input
 from graphmill.files.readers import ARRAY_FORMATS
-from graphmill.files.writers import Destination
 from graphmill_models.errors import Conflict, InvalidInput, NotFound
 
 
 @contextmanager
 def _opened(
-    request: RunArguments, reporter: Reporter, output: Path | None = None
+    request: RunArguments,
+    client: graphmill.Client | None,
+    reporter: Reporter,
+    output: Path | None = None,
 ) -> Iterator[tuple[Model, Input]]:
     check_paths(request.inputs, request.format, output)
-    # The hub draws a bar for every file, which would tear ours apart.
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    first_use = " (its first use downloads and exports it)" * request.model.startswith("hf:")
-    reporter.show(f"Loading the model{first_use}")
-    model = load_model(request.model)
+    model = find_model(request.model, client, reporter)
     reporter.show("Reading the input")
     wanted = request.columns or model.usual_columns
     with open_input(request.inputs, request.format, wanted, **asdict(request.dialect)) as source:
@@ -42,24 +37,27 @@ def _opened(
 
 
 def run(
-    request: RunArguments,
-    client: graphmill.Client | None,
-    output: Path | None,
-    decode: str | None,
-    reporter: Reporter,
+    request: RunArguments, client: graphmill.Client | None, out: OutputArguments, reporter: Reporter
 ) -> Summary:
     """Without a client, on a temporary server whose home outlives an interruption."""
-    destination = Destination.file(output) if output else None
-    decoder = load_decoder(decode)
-    with _opened(request, reporter, output) as (model, source):
+    output = out.destination.path if out.destination else None
+    with _opened(request, client, reporter, output) as (model, source):
         plan = make_plan(model, source, request)
-        with claim_home(plan.command, plan.version, reporter.notify) as home:
+
+        def dropped(version: str) -> None:
+            if client and Run.find(client, name := plan.name_at(version)):
+                reporter.notify(
+                    f"The server still has that run: `graphmill result {name}` gives its answers, "
+                    f"and `graphmill cancel {name} --delete` removes it"
+                )
+
+        with claim_home(plan.command, plan.version, reporter.notify, dropped) as home:
             try:
                 if client:
-                    return _complete(client, plan, request.name, destination, decoder, reporter)
+                    return _complete(client, plan, request.name, out, reporter)
                 reporter.show("Starting a temporary server")
                 with graphmill.local(home) as temporary:
-                    summary = _complete(temporary, plan, None, destination, decoder, reporter)
+                    summary = _complete(temporary, plan, None, out, reporter)
                 if summary.failed:
                     reporter.notify(f"The server's log is in {keep_log(home)}")
                 return summary
@@ -75,13 +73,12 @@ def _complete(
     client: graphmill.Client,
     plan: RunPlan,
     name: str | None,
-    destination: Destination | None,
-    decoder: UserFunction | None,
+    out: OutputArguments,
     reporter: Reporter,
 ) -> Summary:
     started = start(client, plan, name or plan.name, bool(name), reporter)
     started.wait(reporter)
-    summary = OutputWriter(started, destination, decoder, reporter).write()
+    summary = OutputWriter(started, out, reporter).write()
     if not started.record.lasting:
         started.session.delete()
     return summary
@@ -89,17 +86,17 @@ def _complete(
 
 def detach(request: RunArguments, client: graphmill.Client, reporter: Reporter) -> str:
     """Uploads a run, and gives its name."""
-    with _opened(request, reporter) as (model, source):
+    with _opened(request, client, reporter) as (model, source):
         return _upload(request, client, model, source, reporter)
 
 
 def submit(request: RunArguments, client: graphmill.Client, reporter: Reporter) -> str:
     """A file of arrays is one job if the model takes it whole. Other files are a detached run."""
-    with _opened(request, reporter) as (model, source):
-        if not (model.codec or request.encode) and source.format in ARRAY_FORMATS:
+    with _opened(request, client, reporter) as (model, source):
+        if not (model.codec or request.encode or request.params) and source.format in ARRAY_FORMATS:
             file = source.read()
             assert isinstance(file, Arrays)
-            if job := submit_arrays(client, model, file, request):
+            if job := submit_arrays(client, model, file, request, reporter):
                 for notice in file.notices:
                     reporter.notify(notice)
                 return job.id
@@ -120,16 +117,14 @@ def _upload(
 def collect(
     client: graphmill.Client,
     name: str,
-    output: Path | None,
+    out: OutputArguments,
     wait: bool,
     delete: bool,
-    decode: str | None,
     reporter: Reporter,
 ) -> Summary:
-    destination = Destination.file(output) if output else None
-    decoder, found = load_decoder(decode), _find(client, name)
+    found = _find(client, name)
     if not isinstance(found, Run):
-        write_job(found, destination, wait, decoder, reporter)
+        write_job(found, out.destination, wait, out.decoder, reporter)
         return Summary()
     if not wait and not (progress := found.group.progress()).ended:
         raise Conflict(
@@ -137,7 +132,7 @@ def collect(
             f"{found.record.rows:,} rows. Add --wait to wait for the rest"
         )
     found.wait(reporter)
-    summary = OutputWriter(found, destination, decoder, reporter).write()
+    summary = OutputWriter(found, out, reporter).write()
     if delete:
         found.session.delete()
     return summary

@@ -33,6 +33,7 @@ def encoded_feed(
     function: UserFunction,
     columns: Sequence[str],
     batch_size: int | None,
+    params: dict[str, Any],
 ) -> Feed:
     if not function.takes(1):
         raise InvalidInput(f"{function.name} must take one argument, the row as a dict")
@@ -41,7 +42,7 @@ def encoded_feed(
     encode, kept = _on_rows(function, table, picked), _light_columns(table)
     if model.codec:
         items, names = _with_items(table, function, encode)
-        feed = item_feed(items, model.codec, names, batch_size)
+        feed = item_feed(items, model.codec, names, batch_size, params)
         return replace(feed, kept=[c for c in feed.kept if c in kept or c in names])
     as_inputs = _as_inputs(model.signature, function, encode)
     _first_answer(table, as_inputs)

@@ -24,11 +24,23 @@ Cut = Literal["rows", "each", "whole"]
 """
 
 
-class Note(Struct, array_like=True):
+class RawItem(NamedTuple):
+    """A text or an image file, which a worker encodes. It is a job by itself."""
+
+    item: Any
+
+
+Encoder = Callable[[Values], tuple[Inputs | RawItem, bool]]
+"""What a row gives its job, and whether some of it was cut off. May raise `InvalidInput`."""
+
+
+class Note(Struct, array_like=True, omit_defaults=True):
     """The user's columns for each row of a job."""
 
     rows: list[Values]
     truncated: bool = False
+    raw_at: str | None = None
+    """For a raw item, its file and line, which the worker that fails it cannot know."""
 
 
 class EncodedRow(NamedTuple):
@@ -38,6 +50,8 @@ class EncodedRow(NamedTuple):
     inputs: Inputs
     truncated: bool = False
     error: str | None = None
+    raw: RawItem | None = None
+    place: str = ""
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -51,8 +65,7 @@ class Feed:
     """The columns that the model reads."""
     kept: list[str]
     """The columns that the output repeats."""
-    encode: Callable[[Values], tuple[Inputs, bool]]
-    """What a row gives its job, and whether some of it was cut off. May raise `InvalidInput`."""
+    encode: Encoder
     join: Callable[[list[Inputs]], Inputs]
     """A job's inputs, from what its rows gave."""
     rows_per_job: int = 1
@@ -65,6 +78,9 @@ class Feed:
     notices: list[str] = field(default_factory=list)
     linked: str = ""
     """A digest of the other files that the rows lead to."""
+    params: dict[str, Any] = field(default_factory=dict)
+    on_client: Encoder | None = None
+    """If `encode` gives raw items: the same as tensors, for a graph that takes no raw ones."""
 
     def items(self, skipped: int = 0) -> Iterator[Item]:
         """The jobs of all but the first `skipped` rows: the same each time."""
@@ -72,9 +88,12 @@ class Feed:
         # A job ends early at a bad row or at another shape, so that every row keeps its place.
         for (error, _), alike in groupby(parts, lambda part: (part.error, part.shapes)):
             while job := list(islice(alike, 1 if error else self.rows_per_job)):
-                note = pack(Note([part.kept for part in job], any(p.truncated for p in job)))
-                inputs = None if error else self.filled([part.inputs for part in job])
-                yield Item(inputs, note, error)
+                note = Note([part.kept for part in job], any(p.truncated for p in job))
+                if raw := job[0].raw:
+                    inputs, note.raw_at = raw.item, job[0].place
+                else:
+                    inputs = None if error else self.filled([part.inputs for part in job])
+                yield Item(inputs, pack(note), error)
 
     def filled(self, rows: list[Inputs]) -> Inputs:
         return self.join(rows + rows[-1:] * (self.least_rows - len(rows)))
@@ -97,7 +116,11 @@ class Feed:
             cell = row.values.get(column)
             if cell is None or (isinstance(cell, str) and not cell.strip()):
                 return EncodedRow(kept, {}, error=f"{column!r} is empty")
+        line = f"line {row.line}: " * bool(row.line)
         try:
-            return EncodedRow(kept, *self.encode(row.values))
+            given, truncated = self.encode(row.values)
         except InvalidInput as error:
-            return EncodedRow(kept, {}, error=f"line {row.line}: " * bool(row.line) + str(error))
+            return EncodedRow(kept, {}, error=line + str(error))
+        if isinstance(given, RawItem):
+            return EncodedRow(kept, {}, raw=given, place=f"{row.file}: " * bool(row.file) + line)
+        return EncodedRow(kept, given, truncated)

@@ -16,10 +16,13 @@ KEEP_SECONDS = 30 * 24 * 3600.0
 
 
 @contextmanager
-def claim_home(command: str, version: str, notify: Callable[[str], None]) -> Iterator[Path]:
+def claim_home(
+    command: str, version: str, notify: Callable[[str], None], dropped: Callable[[str], None]
+) -> Iterator[Path]:
     """A folder for this command, which is removed if the block completes.
 
-    `version` covers the contents of the model and the input. Another version's work is dropped.
+    `version` covers the contents of the model and the input. Another version's work is dropped,
+    and `dropped` is given that version.
     """
     runs = cache_folder("runs")
     _remove_abandoned(runs)
@@ -31,6 +34,8 @@ def claim_home(command: str, version: str, notify: Callable[[str], None]) -> Ite
                     "Starting anew"
                 )
                 shutil.rmtree(stale)
+                dropped(stale.name)
+        (folder / version).mkdir(mode=0o700, exist_ok=True)
         os.utime(folder)
         yield folder / version
         shutil.rmtree(folder)

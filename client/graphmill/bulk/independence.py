@@ -1,13 +1,14 @@
 """Checks by trial that a model treats each row alone, which its shapes cannot show."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 
 from graphmill import Client, Graph
 from graphmill.bulk.feeds import Feed, Inputs
 from graphmill.bulk.models import Model
 from graphmill.bulk.tensors import row_size, with_row_axis
-from graphmill_models.errors import InvalidInput, JobFailed
+from graphmill_models.errors import InvalidInput, JobFailed, NotFound
 from graphmill_models.graph.signatures import Signature
 from graphmill_models.independence import changed_output, tolerance_for
 
@@ -16,6 +17,9 @@ TRIAL_SECONDS = 60.0
 
 _LEAST_TOLERANCE = 2e-3
 """Looser than the worker's guard, because a false alarm here runs a whole file as one batch."""
+
+_UNBATCHED = {"max_batch": None, "pad": None}
+"""A deployed graph may have these, by which the server would cut a job's rows apart."""
 
 _MIXES = "The model's answer for a row depends on the other rows, or is random (no .eval()?)"
 
@@ -42,7 +46,7 @@ def checked(client: Client, model: Model, feed: Feed, priority: int | None) -> F
         return replace(feed, notices=[*feed.notices, notice])
     rows = min(count, most)
     notices = [*feed.notices, f"{_MIXES}, so {rows:,} rows run as one batch"]
-    return replace(feed, rows_per_job=rows, options={}, notices=notices)
+    return replace(feed, rows_per_job=rows, options=dict(_UNBATCHED), notices=notices)
 
 
 def _fillings(feed: Feed, signature: Signature, size: int | str | None) -> list[Feed]:
@@ -60,10 +64,11 @@ def _independent(client: Client, model: Model, feed: Feed, rows: int, priority: 
     if len(parts) < 2:
         return True
     # In a session of its own, because a trial may change the model's buffers.
-    session = client.session(f"trial-{secrets.token_hex(6)}")
+    name = f"trial-{secrets.token_hex(6)}"
     try:
         # Exact whatever the run's precision, since rounding would hide a small dependence.
-        graph = session.add_graph("model", model.source, priority=priority)
+        options = {"priority": priority, "precision": "exact", **_UNBATCHED}
+        session, graph = model.install(client, name, **options)
         dtypes = [variable.dtype for variable in session.variables().values()]
         alone = [_run(graph, feed.filled([part])) for part in parts]
         together = _run(graph, feed.filled(parts))
@@ -75,7 +80,8 @@ def _independent(client: Client, model: Model, feed: Feed, rows: int, priority: 
                 return True
             together = _run(graph, feed.filled(parts))
     finally:
-        session.delete()
+        with suppress(NotFound):
+            client.find_session(name).delete()
     if together is None:
         return True
     dtypes += [output.dtype.name for output in together.values()]

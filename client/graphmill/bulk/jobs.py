@@ -3,6 +3,7 @@
 from graphmill import Client, Job
 from graphmill.bulk.columns import match_arrays
 from graphmill.bulk.decoding import decoded
+from graphmill.bulk.deployed import Deployed
 from graphmill.bulk.functions import UserFunction
 from graphmill.bulk.models import Model
 from graphmill.bulk.plans import RunArguments
@@ -13,7 +14,9 @@ from graphmill.files.writers import Destination
 from graphmill_models.errors import Conflict
 
 
-def submit_arrays(client: Client, model: Model, file: Arrays, request: RunArguments) -> Job | None:
+def submit_arrays(
+    client: Client, model: Model, file: Arrays, request: RunArguments, reporter: Reporter
+) -> Job | None:
     """None if the model does not take the file in one piece.
 
     Jobs for the same model and precision share a session, and so its build on the workers.
@@ -21,10 +24,14 @@ def submit_arrays(client: Client, model: Model, file: Arrays, request: RunArgume
     names = match_arrays(file, model.signature.inputs, request.columns)
     if not fits_whole(file, model.signature, names):
         return None
-    session = client.session(
-        "-".join(filter(None, ("model", model.fingerprint, request.precision)))
-    )
-    graph = session.add_graph("model", model.source, precision=request.precision)
+    source, precision = model.source, request.precision_for(model)
+    if not isinstance(source, Deployed):
+        session = client.session("-".join(filter(None, ("model", model.fingerprint, precision))))
+        graph = session.add_graph("model", source, precision=precision)
+    elif precision or source.session.snapshot.state != "open":
+        return None  # It takes a run's copy, to leave the deployed session as it is.
+    else:
+        source.check_reads_only(client, graph := source.graph, reporter)
     return graph.submit(whole_inputs(file, names), priority=request.priority)
 
 

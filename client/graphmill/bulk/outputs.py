@@ -1,24 +1,41 @@
 """Writes a complete run's results in row order, beside the user's own columns."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
+from pathlib import Path
 
 from graphmill.api.groups import GroupEntry
-from graphmill.bulk.decoding import decoded
+from graphmill.bulk.decoding import decoded, load_decoder
 from graphmill.bulk.feeds import Note
 from graphmill.bulk.functions import UserFunction
 from graphmill.bulk.progress import Reporter
-from graphmill.bulk.runs import GRAPH, Run
-from graphmill.bulk.salvage import Answer, row_of, salvage
+from graphmill.bulk.runs import Run
+from graphmill.bulk.salvage import row_of, salvage
 from graphmill.bulk.tensors import with_row_axis
 from graphmill.files.tables import Values, pack, unpack, unused_name
 from graphmill.files.writers import Destination
-from graphmill_models.arrays import Array
 from graphmill_models.errors import JobFailed
 
-ERROR = "error"
+ERROR, TRUNCATED = "error", "truncated"
+
+AnsweredRow = tuple[Values, Values | str, bool]
+"""A row's own cells, the model's or else why it has none, and whether its text was cut."""
+
+
+@dataclass(frozen=True)
+class OutputArguments:
+    destination: Destination | None
+    decoder: UserFunction | None
+    truncated: bool | None
+    """Whether to write that column. None writes it only if some row was cut."""
+
+    @classmethod
+    def of(cls, path: Path | None, decode: str | None, truncated: bool | None) -> "OutputArguments":
+        """Refuses now what could otherwise fail only once all the work is done."""
+        return cls(Destination.file(path) if path else None, load_decoder(decode), truncated)
 
 
 @dataclass
@@ -38,19 +55,14 @@ class Summary:
 
 
 class OutputWriter:
-    def __init__(
-        self,
-        run: Run,
-        destination: Destination | None,
-        decoder: UserFunction | None,
-        reporter: Reporter,
-    ) -> None:
-        if destination is None:
+    def __init__(self, run: Run, out: OutputArguments, reporter: Reporter) -> None:
+        if (destination := out.destination) is None:
             destination = Destination(None, run.record.text_format)
             reporter.stop()
         self.run, self.destination, self.reporter = run, destination, reporter
-        self.decoder, self.summary, self.salvaging = decoder, Summary(), False
-        graph, progress = run.session.graph(GRAPH), run.group.progress()
+        self.decoder, self.marks_truncated = out.decoder, out.truncated
+        self.summary, self.salvaging = Summary(), False
+        graph, progress = run.graph(), run.group.progress()
         self.signature = graph.signature
         self.codec = graph.open_codec() if graph.codec else None
         # As an array, a column of text is as wide as its longest cell in every row.
@@ -69,82 +81,91 @@ class OutputWriter:
             else:
                 self.destination.write_arrays(result)
             return self.summary
-        if self.decoder:
-            self._write_decoded()
+        if self.decoder or self.codec:
+            self._write_spooled()
         else:
             self._write(self.outputs, self._rows())
         self.summary.missing = record.rows - self.summary.rows
         if self.codec and (count := self.summary.truncated):
-            self.reporter.notify(
-                f"{count:,} {'text was' if count == 1 else 'texts were'} truncated "
-                f"to the model's {self.codec.recipe.max_length} tokens"
-            )
+            limit = record.params.get("max_length") or f"the model's {self.codec.recipe.max_length}"
+            texts = "text was" if count == 1 else "texts were"
+            self.reporter.notify(f"{count:,} {texts} truncated to {limit} tokens")
         return self.summary
 
-    def _write_decoded(self) -> None:
-        """The columns are known only once every row is decoded, so the rows wait on disk."""
+    def _write_spooled(self) -> None:
+        """The columns are known only once every answer is read, so the rows wait on disk."""
         added: dict[str, None] = {}
         with self.destination.scratch() as scratch:
-            for values, answer in self._rows():
-                added |= dict.fromkeys(() if isinstance(answer, str) else answer)
-                data = pack((values, answer))
-                scratch.write(len(data).to_bytes(8) + data)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "a text was truncated")
+                for row in self._rows():
+                    added |= dict.fromkeys(() if isinstance(row[1], str) else row[1])
+                    data = pack(row)
+                    scratch.write(len(data).to_bytes(8) + data)
             scratch.seek(0)
             sizes = map(int.from_bytes, iter(partial(scratch.read, 8), b""))
-            self._write(list(added), (unpack(scratch.read(size)) for size in sizes))
+            columns = list(added) if added or self.decoder else self.outputs
+            self._write(columns, (unpack(scratch.read(size)) for size in sizes))
 
-    def _write(self, added: list[str], rows: Iterable[tuple[Values, Values | str]]) -> None:
+    def _write(self, added: list[str], rows: Iterable[AnsweredRow]) -> None:
         columns = list(self.kept)
-        for column in [*added, *[ERROR] * self.has_errors]:
+
+        def append(column: str) -> str:
             columns.append(name := unused_name(column, columns))
             if name != column:
                 self.reporter.notify(f"The input has a column {column!r}, so ours is {name!r}")
-        names = dict(zip(added, columns[len(self.kept) :], strict=False))
+            return name
 
-        def joined(values: Values, answer: Values | str) -> Values:
+        names = {column: append(column) for column in added}
+        error = append(ERROR) if self.has_errors else ERROR
+        # Last, so that every column that version 0.1 wrote keeps its place.
+        marks = self.summary.truncated if self.marks_truncated is None else self.marks_truncated
+        mark = append(TRUNCATED) if marks else None
+
+        def joined(values: Values, answer: Values | str, truncated: bool) -> Values:
+            values = values | {mark: truncated} if mark else values
             if isinstance(answer, str):
-                return values | {columns[-1]: answer}
+                return values | {error: answer}
             return values | {names[column]: cell for column, cell in answer.items()}
 
         self.destination.write_rows(columns, starmap(joined, rows), self.run.record.schema)
 
-    def _rows(self) -> Iterator[tuple[Values, Values | str]]:
-        """Each row's own cells, with the model's or else with why it has none."""
+    def _rows(self) -> Iterator[AnsweredRow]:
         summary = self.summary
         for entry in self.run.group.entries():
             if entry.error and not (entry.note and self.has_errors):
                 raise entry.error  # The results have expired.
             note: Note = unpack(entry.note, Note)
-            summary.truncated += note.truncated
-            for values, answer in zip(note.rows, self._answers(entry, len(note.rows)), strict=True):
+            truncated = note.truncated or entry.truncated
+            summary.truncated += truncated
+            for values, answer in zip(note.rows, self._answers(entry, note), strict=True):
                 summary.rows += 1
                 if isinstance(answer, str):
                     summary.failed += 1
                     summary.first_failure = (
                         summary.first_failure or f"row {summary.rows:,}: {answer}"
                     )
-                yield values, answer if isinstance(answer, str) else self._cells(answer, values)
+                elif self.decoder:
+                    answer = decoded(self.decoder, answer, values, f"row {summary.rows:,}")
+                yield values, answer, truncated
             self.reporter.show("Writing", summary.rows, self.run.record.rows)
 
-    def _answers(self, entry: GroupEntry, rows: int) -> Sequence[Answer]:
-        record = self.run.record
+    def _answers(self, entry: GroupEntry, note: Note) -> Sequence[Values | str]:
+        record, rows = self.run.record, len(note.rows)
         if entry.result is not None:
-            if self.codec or record.cut == "each":
+            if note.raw_at is not None or record.cut == "each":
                 return [entry.result]
+            if self.codec:
+                texts = [note.rows[0].get(column) for column in record.used]
+                item = texts[0] if len(texts) == 1 else texts
+                return [self.codec.cells(entry.result, item, record.params)]
             alone = rows == record.least_rows == 1
             result = with_row_axis(entry.result, self.signature) if alone else entry.result
             return [row_of(result, index) for index in range(rows)]
-        if rows == 1 or not record.separable or not isinstance(entry.error, JobFailed):
-            return [str(entry.reason)] * rows
+        failed = isinstance(entry.error, JobFailed)
+        if rows == 1 or not record.separable or not failed:
+            return [(note.raw_at or "") * failed + str(entry.reason)] * rows
         if not self.salvaging:
             self.salvaging = True
             self.reporter.notify("Running the rows of failed batches apart, to find the bad ones")
         return salvage(self.run, entry.id, rows)
-
-    def _cells(self, outputs: dict[str, Array], values: Values) -> Values:
-        cells: Values = outputs
-        if self.codec:
-            cells = self.codec.cells(outputs, values.get(self.run.record.used[0]))
-        if self.decoder:
-            return decoded(self.decoder, cells, values, f"row {self.summary.rows:,}")
-        return cells

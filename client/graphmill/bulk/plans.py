@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from graphmill.bulk.deployed import Deployed
 from graphmill.bulk.encoding import encoded_feed
 from graphmill.bulk.feeds import Feed
 from graphmill.bulk.functions import load_function
 from graphmill.bulk.items import item_feed
 from graphmill.bulk.models import Model
+from graphmill.bulk.params import read_params
 from graphmill.bulk.tensors import tensor_feed
 from graphmill.files.arrays import Arrays
 from graphmill.files.cache import cache_key
@@ -29,8 +31,16 @@ class RunArguments:
     name: str | None = None
     priority: int | None = None
     precision: Precision | None = None
-    """None for exact."""
+    """None for the model's own."""
     encode: str | None = None
+    params: list[str] = field(default_factory=list)
+    """Each as KEY=VALUE."""
+
+    def precision_for(self, model: Model) -> Precision | None:
+        """None if it changes nothing, so that naming the model's own makes no other run."""
+        source = model.source
+        own = source.graph.snapshot.options.precision if isinstance(source, Deployed) else "exact"
+        return None if self.precision == own else self.precision
 
 
 @dataclass(frozen=True)
@@ -46,26 +56,31 @@ class RunPlan:
 
     @property
     def name(self) -> str:
+        return self.name_at(self.version)
+
+    def name_at(self, version: str) -> str:
         first = self.request.inputs[0]
         stem = "standard input" if first == "-" else Path(first.removesuffix(".gz")).stem
         stem = re.sub(r"[^A-Za-z0-9_]+", "-", stem)[:32].strip("-")
-        return f"{stem or 'run'}-{self.version[:10]}"
+        return f"{stem or 'run'}-{version[:10]}"
 
 
 def make_plan(model: Model, source: Input, request: RunArguments) -> RunPlan:
     columns, batch_size, dialect = request.columns, request.batch_size, request.dialect
     encoder = load_function(request.encode) if request.encode else None
+    params = read_params(model.codec.recipe if model.codec else None, request.params)
     data = source.read(columns or model.usual_columns)
     if not isinstance(data, Arrays) and not data.columns:
         raise InvalidInput(f"{source.name} is empty")
     if encoder:
-        feed = encoded_feed(data, model, encoder, columns, batch_size)
+        feed = encoded_feed(data, model, encoder, columns, batch_size, params)
     elif model.codec:
-        feed = item_feed(data, model.codec, columns, batch_size)
+        feed = item_feed(data, model.codec, columns, batch_size, params)
     else:
         feed = tensor_feed(data, model.signature, columns, batch_size, dialect.decimal)
     # Left out unless given, so that a run which was started without them keeps its key.
-    optional = (dialect.quotes, dialect.decimal, request.precision, encoder and ascii(encoder.name))
+    precision, function = request.precision_for(model), encoder and ascii(encoder.name)
+    optional = (dialect.quotes, dialect.decimal, precision, function, params or None)
     stated = [option for option in optional if option is not None]
     options = (source.format, dialect.encoding, columns, batch_size, *stated)
     contents = [source.fingerprint(), *([encoder.fingerprint] if encoder else [])]

@@ -4,10 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 
-from graphmill import Client, Group, Item, Session
+from graphmill import Client, Graph, Group, Item, Session
+from graphmill.bulk.deployed import Deployed
 from graphmill.bulk.feeds import Cut, Feed
 from graphmill.bulk.homes import KEEP_SECONDS
 from graphmill.bulk.independence import checked
@@ -16,10 +18,12 @@ from graphmill.bulk.progress import Reporter
 from graphmill.files.snapshots import InputChanged
 from graphmill.files.writers import TEXT_FORMATS
 from graphmill_models.api.jobs import GroupInfo
-from graphmill_models.errors import Conflict, NotFound
+from graphmill_models.errors import Conflict, InvalidInput, NotFound
 from graphmill_models.ids import check_name
+from graphmill_models.items.recipes import recipe_of
 
-GRAPH, GROUP = "model", "rows"
+GROUP = "rows"
+SESSION_PREFIX = "run-"
 POLL_SECONDS = 0.25
 STALL_SECONDS = 5.0
 
@@ -44,6 +48,7 @@ class RunRecord(msgspec.Struct, frozen=True):
     """A digest of the image files that the rows lead to."""
     least_rows: int = 1
     priority: int | None = None
+    params: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,9 @@ class Run:
         except (NotFound, KeyError):
             return None
         return cls(name, client, session, group, record)
+
+    def graph(self) -> Graph:
+        return self.session.graph(self.group.graph)
 
     def rows_done(self, progress: GroupInfo) -> int:
         ended = progress.succeeded + progress.failed + progress.cancelled
@@ -89,11 +97,14 @@ class Run:
 
 def _session_name(name: str) -> str:
     """Prefixed, so that a run can never replace or delete a session of the user's."""
-    return check_name("run", f"run-{name}")
+    return check_name("run", SESSION_PREFIX + name)
 
 
 def start(client: Client, plan: RunPlan, name: str, lasting: bool, reporter: Reporter) -> Run:
     """Uploads the rows that the server does not have yet."""
+    source = plan.model.source
+    if isinstance(source, Deployed) and source.session.name == _session_name(name):
+        raise InvalidInput(f"the run would replace the session of {source.name}; change its --name")
     earlier = _earlier_run(client, plan, name, reporter)
     try:
         return _upload(client, plan, name, lasting, earlier, reporter)
@@ -107,11 +118,12 @@ def start(client: Client, plan: RunPlan, name: str, lasting: bool, reporter: Rep
 def _upload(
     client: Client, plan: RunPlan, name: str, lasting: bool, earlier: Run | None, reporter: Reporter
 ) -> Run:
-    session, request = client.session(_session_name(name)), plan.request
+    request = plan.request
     # A function's answers may rest on any file, so they are compared with those uploaded before.
     trusted = not request.encode
     if earlier:
-        record, graph, progress = earlier.record, session.graph(GRAPH), earlier.group.progress()
+        session, graph = earlier.session, earlier.graph()
+        record, progress = earlier.record, earlier.group.progress()
         done = f"{earlier.rows_done(progress):,} rows are already done"
         reporter.notify(f"Carrying on: {done}" + ", if they encode as before" * (not trusted))
         if request.priority != record.priority:
@@ -128,9 +140,11 @@ def _upload(
         for notice in (*feed.table.notices, *feed.notices):
             reporter.notify(notice)
         record = _record(plan, feed, lasting)
-        options = feed.options.copy()
-        options.update(precision=request.precision, priority=request.priority)
-        graph = session.add_graph(GRAPH, plan.model.source, replace=True, **options)
+        session, graph = _install(client, plan, feed, name, reporter)
+    recipe, params = recipe_of(graph.codec), feed.params
+    if feed.on_client and not (recipe and recipe.is_whole):
+        # Version 0.1 began the run, or only transformers can prepare the model's images.
+        feed, params = replace(feed, encode=feed.on_client), {}
 
     def reported(items: Iterator[Item]) -> Iterator[Item]:
         run, due = None, 0.0
@@ -145,12 +159,34 @@ def _upload(
     skipped = submitted if feed.rows_per_job == 1 else 0
     items = reported(feed.items(skipped))
     try:
-        group = graph.submit_all(items, GROUP, meta=meta, start=skipped, keep_for=KEEP_SECONDS)
+        group = graph.submit_all(
+            items, GROUP, meta=meta, start=skipped, keep_for=KEEP_SECONDS, params=params or None
+        )
     except InputChanged:
         # It can never be completed, and would keep its name from the run that takes its place.
         session.delete()
         raise
     return Run(name, client, session, group, record)
+
+
+def _install(
+    client: Client, plan: RunPlan, feed: Feed, name: str, reporter: Reporter
+) -> tuple[Session, Graph]:
+    model, request = plan.model, plan.request
+    options = feed.options | {"priority": request.priority}
+    if precision := request.precision_for(model):
+        options["precision"] = precision
+    if not isinstance(source := model.source, Deployed):
+        return model.install(client, _session_name(name), **options)
+    if source.graph.snapshot.options.max_batch and feed.separable and not request.batch_size:
+        options.pop("max_batch", None)
+    session, graph = model.install(client, _session_name(name), **options)
+    try:
+        source.check_reads_only(client, graph, reporter)
+    except BaseException:
+        session.delete()
+        raise
+    return session, graph
 
 
 def _earlier_run(client: Client, plan: RunPlan, name: str, reporter: Reporter) -> Run | None:
@@ -198,4 +234,5 @@ def _record(plan: RunPlan, feed: Feed, lasting: bool) -> RunRecord:
         linked=feed.linked,
         least_rows=feed.least_rows,
         priority=plan.request.priority,
+        params=feed.params,
     )

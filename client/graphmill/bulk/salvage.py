@@ -7,7 +7,7 @@ import numpy as np
 from graphmill import Job
 from graphmill.bulk.feeds import Inputs
 from graphmill.bulk.homes import KEEP_SECONDS
-from graphmill.bulk.runs import GRAPH, Run
+from graphmill.bulk.runs import Run
 from graphmill_models.arrays import Array
 from graphmill_models.errors import JobFailed
 
@@ -20,7 +20,7 @@ def salvage(run: Run, job: str, rows: int) -> list[Answer]:
 
     It needs only the server, which keeps a failed job's inputs, so a detached run gets it too.
     """
-    graph, inputs = run.session.graph(GRAPH), run.client.job(job).inputs()
+    graph, inputs = run.graph(), run.client.job(job).inputs()
 
     def submit(part: range) -> Job:
         # In the failed job's shape, which the export is known to take.

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import graphmill
-from graphmill.cli import batch, doctor, fleet, jobs, servers, sessions, top
+from graphmill.cli import batch, deploy, doctor, fleet, jobs, servers, sessions, top
 from graphmill.cli.display import say
 
 app = typer.Typer(
@@ -45,6 +45,7 @@ for _command in (
     batch.submit,
     batch.result,
     batch.cancel,
+    deploy.deploy,
     servers.up,
     servers.scheduler,
     servers.worker,

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
     from graphmill.bulk.outputs import Summary
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A .pt2 file, or hf:NAME (a hub name or a folder).")
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A .pt2 file, hf:NAME (a hub name or a folder), or a deployed SESSION.GRAPH.",
+    ),
 ]
 Inputs = Annotated[
     list[str],
@@ -75,15 +79,36 @@ Priority = Annotated[
 ]
 
 
-def _precision(name: str) -> Precision | None:
+def _precision(name: str | None) -> Precision | None:
     known: tuple[Precision, ...] = get_args(Precision)
-    if name not in known:
-        raise typer.BadParameter(f"--precision is one of {', '.join(known)}; got {name!r}")
-    return None if name == "exact" else name
+    if name is None or name in known:
+        return name
+    raise typer.BadParameter(f"--precision is one of {', '.join(known)}; got {name!r}")
 
 
 PrecisionName = Annotated[
-    str, typer.Option(metavar="P", help="exact, or bf16 or fp16 for the matrix products.")
+    str | None,
+    typer.Option(
+        metavar="P",
+        help="exact, or bf16 or fp16 for the matrix products. Default: exact, or as deployed.",
+    ),
+]
+Params = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--param",
+        metavar="KEY=VALUE",
+        help="A setting of an hf: model's task, such as top_k=3. A list is a,b,c or JSON. "
+        "Repeat it for several.",
+    ),
+]
+Truncated = Annotated[
+    bool | None,
+    typer.Option(
+        "--truncated/--no-truncated",
+        help="Whether a last column says which texts were cut. Default: only if any was.",
+        show_default=False,
+    ),
 ]
 Encode = Annotated[
     str | None,
@@ -114,9 +139,11 @@ def run(
         typer.Option(metavar="N", min=1, max=2**20, help="The most rows to compute together."),
     ] = None,
     priority: Priority = None,
-    precision: PrecisionName = "exact",
+    precision: PrecisionName = None,
+    params: Params = None,
     encode: Encode = None,
     decode: Decode = None,
+    truncated: Truncated = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Upload, print the run's name, and leave.")
     ] = False,
@@ -129,15 +156,18 @@ def run(
 ) -> None:
     """Run a model over every row of some files.
 
-    Without --url, on a temporary server. After an interruption, the same command carries on.
+    Without --url, on a temporary server, unless the model is deployed. After an interruption, the
+    same command carries on.
     """
     from graphmill.bulk import commands
+    from graphmill.bulk.deployed import needs_server
+    from graphmill.bulk.outputs import OutputArguments
     from graphmill.bulk.plans import RunArguments
     from graphmill.cli.progress import reporting
     from graphmill.files.readers import Dialect
 
-    if detach and (output or decode):
-        flag = "-o" if output else "--decode"
+    if detach and (output or decode or truncated is not None):
+        flag = "-o" if output else "--decode" if decode else "--truncated or --no-truncated"
         raise typer.BadParameter(f"with --detach, give {flag} to `graphmill result` instead")
     dialect = Dialect(encoding, quotes, decimal)
     request = RunArguments(
@@ -151,6 +181,7 @@ def run(
         priority,
         _precision(precision),
         encode,
+        params or [],
     )
     if detach:
         with graphmill.connect(url, token) as client, reporting() as reporter:
@@ -158,9 +189,10 @@ def run(
         typer.echo(name)
         say(f"Collect it with: graphmill result {name} --wait -o OUT")
         return
-    server = graphmill.connect(url, token) if url or name else nullcontext()
+    out = OutputArguments.of(_file(output), decode, truncated)
+    server = graphmill.connect(url, token) if url or name or needs_server(model) else nullcontext()
     with server as remote, reporting() as reporter:
-        summary = commands.run(request, remote, _file(output), decode, reporter)
+        summary = commands.run(request, remote, out, reporter)
     _conclude(summary, _file(output))
 
 
@@ -173,7 +205,8 @@ def submit(
     quotes: Quotes = None,
     decimal: Decimal = None,
     priority: Priority = None,
-    precision: PrecisionName = "exact",
+    precision: PrecisionName = None,
+    params: Params = None,
     encode: Encode = None,
     url: Url = None,
     token: Token = None,
@@ -196,6 +229,7 @@ def submit(
         priority,
         _precision(precision),
         encode,
+        params or [],
     )
     with graphmill.connect(url, token) as client, reporting() as reporter:
         name = commands.submit(request, client, reporter)
@@ -207,16 +241,19 @@ def result(
     output: Output = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until it has ended.")] = False,
     decode: Decode = None,
+    truncated: Truncated = None,
     delete: Delete = False,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Collect the result of a job or of a detached run."""
     from graphmill.bulk import commands
+    from graphmill.bulk.outputs import OutputArguments
     from graphmill.cli.progress import reporting
 
+    out = OutputArguments.of(_file(output), decode, truncated)
     with graphmill.connect(url, token) as client, reporting() as reporter:
-        summary = commands.collect(client, target, _file(output), wait, delete, decode, reporter)
+        summary = commands.collect(client, target, out, wait, delete, reporter)
     _conclude(summary, _file(output))
 
 

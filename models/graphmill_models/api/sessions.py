@@ -94,6 +94,8 @@ class GraphInfo(Struct):
     """What its worker found, such as why its jobs run unbatched."""
     warnings: list[str] = []
     """Only in the reply that adds it."""
+    fingerprint: str = ""
+    """A hash of all that decides its results, apart from the values written since it was added."""
 
 
 class Graphs(Struct):

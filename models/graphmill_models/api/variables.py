@@ -21,6 +21,10 @@ class VariableInfo(Struct, frozen=True):
     changes: int
     version: int
     """The session's version when it was last written."""
+    origin: str = ""
+    """The hash of the value that a graph last brought."""
+    modified: bool = False
+    """Whether it has been trained or set since, or may be by a job that is not yet saved."""
 
 
 class Variables(Struct):

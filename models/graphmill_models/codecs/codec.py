@@ -32,6 +32,8 @@ class Codec(ABC, Generic[ParamsT]):
 
     columns: ClassVar[tuple[str, ...]]
     """What an answer adds to a row of a file, without params."""
+    parts: ClassVar[tuple[str, ...]] = ("text",)
+    """What an item holds, in order. Each is a column of a file."""
 
     def __init__(self, recipe: Recipe, files: Files) -> None:
         self.recipe, self.files = recipe, files

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 class ImageCodec(Codec[ParamsT]):
+    parts = ("image",)
     fallback: Callable[["Image"], Array] | None = None
     """For a recipe with no image settings. Only a client has one: transformers' own processor."""
 

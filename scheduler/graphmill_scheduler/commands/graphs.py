@@ -17,6 +17,7 @@ from graphmill_scheduler.commands import commands
 from graphmill_scheduler.db.packing import pack
 from graphmill_scheduler.db.rows import Graph, Revision, Session, Variable
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import keys
 from graphmill_scheduler.policy import definitions as policy
 from graphmill_scheduler.policy import sharing
 from graphmill_scheduler.policy.definitions import Definition, Upload
@@ -256,4 +257,5 @@ def _info(tx: Transaction, graph: Graph) -> GraphInfo:
         bytes=definition.memory,
         codec=upload.codec,
         notice=revision.notice,
+        fingerprint=keys.model_of(tx, graph),
     )

@@ -11,7 +11,7 @@ from graphmill_scheduler.db.rows import Graph, Session, Variable
 from graphmill_scheduler.db.statements import Query, Statement, among, given, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.policy import formats, globs
-from graphmill_scheduler.sessions import definitions, sessions
+from graphmill_scheduler.sessions import definitions, manifests, sessions
 
 _VARIABLES = Query(
     Variable, select(VARIABLES).where(given(VARIABLES.c.session)).order_by(VARIABLES.c.id)
@@ -45,14 +45,17 @@ def find(known: dict[str, Variable], name: str) -> Variable:
 
 
 def listing(tx: Transaction, tenant: str, name: str) -> Variables:
-    return Variables(
-        {
-            name: VariableInfo(
-                v.declared.shape, v.declared.dtype, v.layout, v.resident_dtype, v.changes, v.version
-            )
-            for name, v in public(tx, sessions.find(tx, tenant, name)).items()
-        }
-    )
+    session = sessions.find(tx, tenant, name)
+    saved = manifests.current(tx, session).variables
+    is_busy = session.unsaved or session.queued or session.running
+
+    def info(v: Variable) -> VariableInfo:
+        declared = v.declared
+        modified = saved[v.name].blob != v.origin or bool(v.written and is_busy)
+        state = (v.layout, v.resident_dtype, v.changes, v.version, v.origin, modified)
+        return VariableInfo(declared.shape, declared.dtype, *state)
+
+    return Variables({name: info(v) for name, v in public(tx, session).items()})
 
 
 def check_values(tx: Transaction, session: Session, values: Tensors) -> Tensors:

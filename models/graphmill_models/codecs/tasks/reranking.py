@@ -14,6 +14,7 @@ from graphmill_models.items.params import RerankingParams
 
 class RerankingCodec(TextCodec[RerankingParams]):
     columns = ("score",)
+    parts = ("query", "document")
 
     def to_inputs(self, item: Any, params: RerankingParams) -> Prepared:
         if (listed := _listed(item, params)) is None:
