@@ -1,4 +1,4 @@
-"""Adds the fingerprints of groups' items, and the drafts of long submits."""
+"""Long submits, shared fleets and rollouts. Adds tables and columns, and rewrites no job."""
 
 from typing import Any
 
@@ -12,8 +12,17 @@ Int = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 
 def upgrade() -> None:
-    _keep_tenants_out_of_each_others_way()
+    _know_a_groups_items()
+    _take_long_lists_in_parts()
+    _bound_each_commit()
+    _charge_for_deaths()
+    _place_by_memory()
+    _dedicate_workers()
     _count_inline_bytes()
+    op.add_column("sessions", sa.Column("pins", sa.LargeBinary()))
+
+
+def _know_a_groups_items() -> None:
     op.create_table(
         "fingerprints",
         sa.Column("job", Int, primary_key=True, autoincrement=False),
@@ -23,6 +32,9 @@ def upgrade() -> None:
         sa.Column("body", sa.LargeBinary(), nullable=False),
     )
     op.create_index("fingerprints_by_place", "fingerprints", ["group_id", "place"], unique=True)
+
+
+def _take_long_lists_in_parts() -> None:
     op.create_table(
         "drafts",
         sa.Column("id", Int, primary_key=True, autoincrement=False),
@@ -35,6 +47,10 @@ def upgrade() -> None:
         sa.Column("jobs", sa.LargeBinary()),
         sa.Column("body", sa.LargeBinary()),
     )
+    op.create_index("drafts_by_name", "drafts", ["session", "name", "start"], unique=True)
+
+
+def _bound_each_commit() -> None:
     op.create_table(
         "chores",
         sa.Column("id", Int, primary_key=True, autoincrement=False),
@@ -42,49 +58,41 @@ def upgrade() -> None:
         sa.Column("body", sa.LargeBinary(), nullable=False),
     )
     op.create_index("chores_in_order", "chores", ["tenant", "id"])
-    for column in (
-        sa.Column("marking", sa.Boolean(), nullable=False, server_default=sa.text("false")),
-        sa.Column("reserved", Int, nullable=False, server_default=sa.text("0")),
-        sa.Column("last_cursor", Int),
-    ):
-        op.add_column("sessions", column)
-    op.create_index("drafts_by_name", "drafts", ["session", "name", "start"], unique=True)
-    op.add_column("sessions", sa.Column("pins", sa.LargeBinary()))
-    for table, flag in (("tenants", "confined"), ("tokens", "dedicated"), ("workers", "operator")):
-        off = sa.text("false")
-        op.add_column(table, sa.Column(flag, sa.Boolean(), nullable=False, server_default=off))
-    op.add_column("workers", sa.Column("tenant", sa.Text()))
-    op.add_column("revisions", sa.Column("growth", sa.Double()))
+    op.add_column("sessions", _flag("marking"))
+    op.add_column("sessions", _required("reserved", Int, "0"))
+    op.add_column("sessions", sa.Column("last_cursor", Int))
 
 
-def _keep_tenants_out_of_each_others_way() -> None:
-    def required(name: str, kind: Any, default: str) -> sa.Column[Any]:
-        return sa.Column(name, kind, nullable=False, server_default=sa.text(default))
-
-    def partial(name: str, table: str, columns: list[str], where: str) -> None:
-        condition = sa.text(where)
-        op.create_index(name, table, columns, sqlite_where=condition, postgresql_where=condition)
-
-    op.add_column("tenants", required("debt", sa.Double(), "0"))
-    op.add_column("jobs", required("piece", Int, "1"))
-    op.add_column("workers", sa.Column("slices", sa.LargeBinary()))
-    op.add_column("revisions", required("deaths", Int, "0"))
+def _charge_for_deaths() -> None:
+    op.add_column("tenants", _required("debt", sa.Double(), "0"))
+    op.add_column("jobs", _required("piece", Int, "1"))
+    op.add_column("revisions", _required("deaths", Int, "0"))
     op.add_column("revisions", sa.Column("died_at", sa.Double()))
-    op.add_column("revisions", required("parked", sa.Boolean(), "false"))
-    partial("revisions_parked", "revisions", ["id"], "parked")
+    op.add_column("revisions", _flag("parked"))
+    _index_where("revisions_parked", "revisions", ["id"], "parked")
 
+
+def _place_by_memory() -> None:
+    op.add_column("workers", sa.Column("slices", sa.LargeBinary()))
+    op.add_column("revisions", sa.Column("growth", sa.Double()))
     op.add_column("sessions", sa.Column("wants_pool", sa.Text()))
     op.add_column("sessions", sa.Column("wants_memory", Int))
     op.drop_index("sessions_ready", "sessions")
-    partial("sessions_wanting", "sessions", ["wants_pool", "wants_memory"], "demand IS NOT NULL")
+    wants = ["wants_pool", "wants_memory"]
+    _index_where("sessions_wanting", "sessions", wants, "demand IS NOT NULL")
     # The first sweep makes these demands anew, with their new columns.
     op.execute("UPDATE sessions SET unsettled = true WHERE demand IS NOT NULL")
 
 
+def _dedicate_workers() -> None:
+    op.add_column("tenants", _flag("confined"))
+    op.add_column("tokens", _flag("dedicated"))
+    op.add_column("workers", _flag("operator"))
+    op.add_column("workers", sa.Column("tenant", sa.Text()))
+
+
 def _count_inline_bytes() -> None:
-    op.add_column(
-        "tenants", sa.Column("inline_bytes", Int, nullable=False, server_default=sa.text("0"))
-    )
+    op.add_column("tenants", _required("inline_bytes", Int, "0"))
     for body, rows in (
         ("note", "jobs"),
         ("body", "inputs JOIN jobs ON jobs.id = job"),
@@ -96,3 +104,16 @@ def _count_inline_bytes() -> None:
         add = sa.text("UPDATE tenants SET inline_bytes = inline_bytes + :size WHERE name = :name")
         for name, size in op.get_bind().execute(sizes).all():
             op.get_bind().execute(add, {"name": name, "size": size or 0})
+
+
+def _required(name: str, kind: Any, default: str) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, server_default=sa.text(default))
+
+
+def _flag(name: str) -> sa.Column[Any]:
+    return _required(name, sa.Boolean(), "false")
+
+
+def _index_where(name: str, table: str, columns: list[str], where: str) -> None:
+    condition = sa.text(where)
+    op.create_index(name, table, columns, sqlite_where=condition, postgresql_where=condition)
