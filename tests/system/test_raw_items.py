@@ -137,8 +137,9 @@ def test_bad_item_fails_alone_and_a_retry_keeps_its_params(session, graph, pipel
 def test_item_of_more_rows_than_a_batch_runs_beside_others(session, folder):
     labels = ["contradiction", "neutral", "entailment"]
     graph = session.add_graph("g", changed(folder, labels=labels), compile="never", max_batch=4)
-    config = transformers.AutoConfig.from_pretrained(folder, label2id={"entailment": 2})
-    pipeline = transformers.pipeline("zero-shot-classification", folder, config=config)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    model.config.label2id = {"entailment": 2}
+    pipeline = transformers.pipeline("zero-shot-classification", model, tokenizer=folder)
     many = {
         "candidate_labels": ["in " * n + "paris" for n in range(9)],
         "hypothesis_template": "{}",

@@ -89,9 +89,11 @@ def _classify_at_end(model: Any, input_ids: Tensor, attention_mask: Tensor) -> I
 
     A row that has none gets the index -1, which `gather` refuses, as that `forward` does.
     """
+    shifted = {}
     # T5 leaves it to its classifier to make the decoder's inputs. BART makes its own.
-    shift = getattr(model, "_shift_right", None)
-    shifted = {"decoder_input_ids": shift(input_ids)} if shift else {}
+    if model.config.model_type in ("t5", "mt5"):
+        start = torch.full_like(input_ids[:, :1], model.config.decoder_start_token_id)
+        shifted["decoder_input_ids"] = torch.cat([start, input_ids], 1)[:, :-1]
     states = model.base_model(input_ids=input_ids, attention_mask=attention_mask, **shifted)[0]
     is_end = (input_ids == model.config.eos_token_id) & (attention_mask != 0)
     last = (is_end * torch.ones_like(input_ids).cumsum(1)).amax(1) - 1

@@ -16,7 +16,7 @@ from collections import Counter
 from contextlib import suppress
 
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -144,6 +144,13 @@ class Fleet(RuleBasedStateMachine):
             source = Output(earlier[-1 - pick % len(earlier)], "output")
             for priority in range(fan):
                 self.submit_one(graph, source, priority)
+
+    @rule(pick=PICK)
+    def feed_a_fan_of_jobs(self, pick):
+        self.submit(["read"], 0)
+        self.commit(None)
+        self.submit_chained("read", 0, fan=3)
+        self.work(pick % 3 + 1, None)
 
     @rule()
     def carry_on(self):
@@ -406,22 +413,27 @@ def _outage(tx):
     raise Unavailable("the database went away")
 
 
-def explore(database, examples, **more):
+def explore(database, examples, number=0, **more):
     seen = Counter()
     chosen = settings(seeded(examples), stateful_step_count=40, **more)
-    run_state_machine_as_test(lambda: Fleet(database, seen), settings=chosen)
+    run_state_machine_as_test(seed(number)(lambda: Fleet(database, seen)), settings=chosen)
     return seen
 
 
-@pytest.mark.parametrize(
-    "database_url", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True
-)
+def test_the_promises_hold_in_a_few_runs(database):
+    assert explore(database, 4)["train"]
+
+
+@pytest.mark.slow
 def test_the_promises_hold_under_faults(database):
-    seen = explore(database, 30 if database.sqlite else 15)
-    alone = ("read", "train", "get", "assign", "replays", "saves", "refused reports")
-    alone += ("pinned tasks",)
-    for event in (*alone, "Feed", "Mark", "submits beside reports", "refusals beside others"):
-        assert seen[event], f"the run was too tame to test anything: no {event}"
+    """Hypothesis also draws from constants in the source, so any edit changes what a seed meets."""
+    unmet = {"read", "train", "get", "assign", "replays", "saves", "refused reports"}
+    unmet |= {"pinned tasks", "Feed", "Mark", "submits beside reports", "refusals beside others"}
+    for number in range(6):
+        unmet -= set(+explore(database, 30 if database.sqlite else 15, number))
+        if not unmet:
+            return
+    pytest.fail(f"the runs were too tame to test anything: no {unmet}")
 
 
 def test_the_promises_hold_in_commits_as_large_as_productions(database):

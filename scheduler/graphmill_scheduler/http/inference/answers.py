@@ -21,13 +21,19 @@ COLUMNS: dict[Task, tuple[str, ...]] = {
     "token-classification": ("entities",),
     "sentence-embedding": ("embedding",),
     "reranking": ("score",),
+    "question-answering": ("answer", "score", "start", "end"),
     "image-classification": ("label", "score"),
+    "image-embedding": ("embedding",),
 }
 """Those of an answer without params. The scheduler may not import the codecs, to ask them."""
-_TAKE_PAIRS: tuple[Task, ...] = ("reranking",)
+_TAKE_PAIRS: tuple[Task, ...] = ("reranking", "question-answering")
 _OF_TEXTS = ("tokens", "truncated")
 
-_DTYPES = {"score": "float32", "embedding": "float32", "tokens": "int64", "truncated": "bool"}
+_DTYPES = {
+    **dict.fromkeys(("score", "embedding"), "float32"),
+    **dict.fromkeys(("tokens", "start", "end"), "int64"),
+    "truncated": "bool",
+}
 """Any other column is `BYTES`: a text as it is, and anything else as JSON."""
 
 
