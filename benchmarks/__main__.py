@@ -21,6 +21,7 @@ MEASURES = {
     "lone": "latency",
     "text": "throughput",
     "image": "throughput",
+    "serving": "serving",
     "memory": "volume",
     "backlog": "volume",
     "startup": "startup",

@@ -1,15 +1,18 @@
 """The load generator for every HTTP server, Graphmill included: one request a job."""
 
 import asyncio
+import base64
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
+import numpy as np
 import uvloop
 
-from benchmarks.models import Array, Inputs
+from benchmarks.models import Array
 from benchmarks.races import Lap
 
 
@@ -21,10 +24,10 @@ class Request(NamedTuple):
 @dataclass(frozen=True)
 class Endpoint:
     url: str
-    encode: Callable[[Inputs], Request]
+    encode: Callable[[Any], Request]
     decode: Callable[[bytes], Array]
 
-    def run(self, jobs: list[Inputs], in_flight: int) -> Lap:
+    def run(self, jobs: list[Any], in_flight: int) -> Lap:
         """Encoding and decoding are off the clock, which leaves the cores to the server."""
         seconds, replies, waits = uvloop.run(self._send(list(map(self.encode, jobs)), in_flight))
         return Lap(seconds, list(map(self.decode, replies)), waits)
@@ -51,3 +54,16 @@ class Endpoint:
             began = perf_counter()
             await asyncio.gather(*(caller(http) for _ in range(in_flight)))
             return perf_counter() - began, replies, waits
+
+
+def embeddings(url: str, model: str) -> Endpoint:
+    """A text a request, as the `openai` package sends it."""
+
+    def encode(text: str) -> Request:
+        body = {"model": model, "input": text, "encoding_format": "base64"}
+        return Request(json.dumps(body).encode(), {"Content-Type": "application/json"})
+
+    def decode(reply: bytes) -> Array:
+        return np.frombuffer(base64.b64decode(json.loads(reply)["data"][0]["embedding"]), "<f4")
+
+    return Endpoint(url, encode, decode)

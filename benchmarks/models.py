@@ -13,6 +13,7 @@ Array = NDArray[Any]
 Inputs = dict[str, Array]
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
 
 

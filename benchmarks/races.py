@@ -3,12 +3,11 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from benchmarks.findings import Figure, number
 from benchmarks.models import Array, Inputs, join
 from benchmarks.plans import Plan
-from benchmarks.workloads import Workload
 
 IN_FLIGHT = 128
 ROUND_SECONDS = 2.0
@@ -23,7 +22,18 @@ class Lap(NamedTuple):
     """Each job's seconds from sending to answer, where jobs are sent singly."""
 
 
-Contestant = Callable[[list[Inputs]], Lap]
+Contestant = Callable[[list[Any]], Lap]
+
+
+class Workload(Protocol):
+    """Jobs of any sort, as tensors or as texts, with known answers."""
+
+    @property
+    def pool(self) -> Sequence[Any]: ...
+
+    def jobs(self, number: int) -> list[Any]: ...
+
+    def check(self, outputs: Sequence[Array], number: int) -> None: ...
 
 
 def race(plan: Plan, workload: Workload, contestants: Mapping[str, Contestant]) -> list[Figure]:

@@ -53,6 +53,25 @@ class Workload:
         )
 
 
+class Texts:
+    """Raw sentences, and the vectors that sentence-transformers gives each by itself."""
+
+    def __init__(self, plan: Plan) -> None:
+        from sentence_transformers import SentenceTransformer
+
+        self.pool = reviews()[: plan.size(128, 8)]
+        self.model = SentenceTransformer(models.MINILM, device=plan.device)
+        self._answers = np.asarray(self.model.encode(self.pool, batch_size=1))
+
+    def jobs(self, number: int) -> list[str]:
+        return list(islice(cycle(self.pool), number))
+
+    def check(self, outputs: Sequence[Array], number: int) -> None:
+        """So tightly that no contestant can have lowered the precision."""
+        expected = np.resize(self._answers, (number, self._answers.shape[1]))
+        np.testing.assert_allclose(np.stack(outputs), expected, 0, 1e-5, equal_nan=False)
+
+
 def tiny(plan: Plan) -> Workload:
     rows = np.random.default_rng(0).standard_normal((512, 1, 256), np.float32)
     return Workload("tiny", plan.device, [{"x": row} for row in rows], batch=256, peer_batch=64)
@@ -74,12 +93,16 @@ def image(plan: Plan) -> Workload:
     return Workload("image", plan.device, pool, *batches, {"compile": "always"})
 
 
+def reviews() -> list[str]:
+    with open(ROOT / "examples/reviews.csv", newline="", encoding="utf-8") as file:
+        return [row["text"] for row in csv.DictReader(file)]
+
+
 def sentences() -> list[Inputs]:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(models.DISTILBERT)
-    with open(ROOT / "examples/reviews.csv", newline="", encoding="utf-8") as file:
-        encoded = [tokenizer(row["text"], return_tensors="np") for row in csv.DictReader(file)]
+    encoded = [tokenizer(text, return_tensors="np") for text in reviews()]
     return [{name: tokens[name] for name in ("input_ids", "attention_mask")} for tokens in encoded]
 
 

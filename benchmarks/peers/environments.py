@@ -14,15 +14,23 @@ from benchmarks.peers.serving.setups import VARIABLE, Setup
 from benchmarks.plans import ROOT
 
 REQUIREMENTS = {
+    "infinity": [
+        "infinity-emb[server]==0.0.78",
+        "transformers==4.48.3",  # The last that its BetterTransformer takes.
+        *("onnxruntime", "onnx", "datasets", "scikit-learn"),
+    ],
     "litserve": ["litserve==0.2.19"],
     "mosec": ["mosec==0.9.8"],
     "triton": ["nvidia-pytriton==0.7.0", "numpy<2"],
 }
+_WITHOUT_DEPENDENCIES = {"infinity": ["sentence-transformers==3.4.1", "optimum==1.24.0"]}
+"""These would bring a second torch. What else they need is listed above."""
 
 _OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
+    "INFINITY_ANONYMOUS_USAGE_STATS": "0",
     "OTEL_SDK_DISABLED": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
@@ -50,10 +58,13 @@ OWN = Environment(Path(sys.executable), Path(sysconfig.get_path("purelib")))
 def install(peer: str) -> Environment:
     folder, wanted = ROOT / ".venv-peers" / peer, REQUIREMENTS[peer]
     python, receipt = folder / "bin/python", folder / "installed.txt"
-    if not receipt.exists() or receipt.read_text().split() != wanted:
-        print(f"  installing {' '.join(wanted)}", file=sys.stderr)
+    bare = _WITHOUT_DEPENDENCIES.get(peer, [])
+    if not receipt.exists() or receipt.read_text().split() != wanted + bare:
+        print(f"  installing {' '.join(wanted + bare)}", file=sys.stderr)
         venv.create(folder, symlinks=True)
         pip = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--python", str(python)]
         subprocess.run([*pip, "install", "--quiet", *wanted], check=True)
-        receipt.write_text("\n".join(wanted))
+        if bare:
+            subprocess.run([*pip, "install", "--quiet", "--no-deps", *bare], check=True)
+        receipt.write_text("\n".join(wanted + bare))
     return Environment(python, Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)})))

@@ -13,8 +13,8 @@ from typing import Any
 import psutil
 
 from benchmarks import clusters
-from benchmarks.loads import Endpoint, Request
-from benchmarks.models import Inputs
+from benchmarks.loads import Endpoint, Request, embeddings
+from benchmarks.models import MINILM, Inputs
 from benchmarks.peers import environments, triton
 from benchmarks.peers.serving import with_celery
 from benchmarks.peers.serving.setups import Setup, pack, read_reply
@@ -30,12 +30,12 @@ _PATIENCE = 300
 @dataclass(frozen=True)
 class Peer:
     service: Any
-    send: Callable[[list[Inputs], int], Lap]
+    send: Callable[[list[Any], int], Lap]
 
     def contestant(self, in_flight: int) -> Contestant:
         """It runs only during its turn, since an idle LitServe polls its queue without a pause."""
 
-        def run(jobs: list[Inputs]) -> Lap:
+        def run(jobs: list[Any]) -> Lap:
             self.service.thaw()
             try:
                 return self.send(jobs, in_flight)
@@ -57,11 +57,29 @@ def start(plan: Plan, workload: Workload, batch: int) -> Iterator[dict[str, Peer
             folder = str(plan.folder())
             setup = Setup(workload.name, plan.device, batch, wait_ms, spare_port(), folder)
             peers[name] = starter(endings, setup, workload)
-        for name, peer in peers.items():
-            peer.service.wait_ready()
-            _check_loopback(name, peer.service.pid)
-            peer.contestant(1)(workload.jobs(1))
+        _await(peers, workload.jobs(1))
         yield peers
+
+
+@contextmanager
+def start_embedders(plan: Plan, in_flight: int, rows: dict[str, int]) -> Iterator[dict[str, Peer]]:
+    """Those that take raw text. Each computes up to its `rows` at once."""
+    starters = {"Infinity": _infinity, "Mosec": _mosec_texts}
+    with ExitStack() as endings:
+        peers = {}
+        for name, starter in {} if plan.only_graphmill else starters.items():
+            folder = str(plan.folder())
+            setup = Setup(MINILM, plan.device, in_flight, 10, spare_port(), folder, rows[name])
+            peers[name] = starter(endings, setup)
+        _await(peers, ["Ready?"])
+        yield peers
+
+
+def _await(peers: dict[str, Peer], jobs: list[Any]) -> None:
+    for name, peer in peers.items():
+        peer.service.wait_ready()
+        _check_loopback(name, peer.service.pid)
+        peer.contestant(1)(jobs)
 
 
 def _celery(endings: ExitStack, setup: Setup, workload: Workload) -> Peer:
@@ -80,12 +98,32 @@ def _litserve(endings: ExitStack, setup: Setup, workload: Workload) -> Peer:
 
 
 def _mosec(endings: ExitStack, setup: Setup, workload: Workload) -> Peer:
+    service = _serve_mosec(endings, setup, "with_mosec")
+    return Peer(service, _binary_endpoint(f"{_url(setup)}/inference").run)
+
+
+def _mosec_texts(endings: ExitStack, setup: Setup) -> Peer:
+    url = f"{_url(setup)}/inference"
+    endpoint = Endpoint(url, lambda text: Request(text.encode(), {}), read_reply)
+    return Peer(_serve_mosec(endings, setup, "with_mosec_texts"), endpoint.run)
+
+
+def _serve_mosec(endings: ExitStack, setup: Setup, module: str) -> Any:
     environment = environments.install("mosec")
-    command = [environment.python, "-m", f"{_SERVING}.with_mosec", "--address=127.0.0.1"]
+    command = [environment.python, "-m", f"{_SERVING}.{module}", "--address=127.0.0.1"]
     command += [f"--port={setup.port}", f"--timeout={_PATIENCE * 1000}", "--log-level=warning"]
     command += [f"--max-request-size={2**30}"]
+    return _serve_http(endings, setup, command, environment.variables(setup))
+
+
+def _infinity(endings: ExitStack, setup: Setup) -> Peer:
+    environment = environments.install("infinity")
+    command = [environment.python.with_name("infinity_emb"), "v2", f"--model-id={setup.model}"]
+    command += ["--engine=torch", "--dtype=float32", f"--device={setup.device.partition(':')[0]}"]
+    command += [f"--batch-size={setup.rows}", "--host=127.0.0.1", f"--port={setup.port}"]
+    command += ["--no-model-warmup", "--log-level=warning"]
     service = _serve_http(endings, setup, command, environment.variables(setup))
-    return Peer(service, _binary_endpoint(f"{_url(setup)}/inference").run)
+    return Peer(service, embeddings(f"{_url(setup)}/embeddings", setup.model).run)
 
 
 def _triton(endings: ExitStack, setup: Setup, workload: Workload) -> Peer:

@@ -25,6 +25,8 @@ class Setup(msgspec.Struct, frozen=True):
     wait_ms: int
     port: int
     folder: str
+    rows: int = 0
+    """The most texts to compute at once, for a peer that sorts the requests that it has joined."""
 
     @classmethod
     def from_environment(cls) -> Self:
