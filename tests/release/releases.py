@@ -35,7 +35,7 @@ class Code:
         found = self.python("-c", f"import {packages}\nfor p in {packages}: print(p.__file__)")
         assert [Path(file).parents[2] for file in found.splitlines()] == [root] * len(FOLDERS)
 
-    def python(self, *arguments, **settings):
+    def python(self, *arguments, status=0, **settings):
         """Gives its standard output."""
         done = subprocess.run(
             [sys.executable, "-P", *map(str, arguments)],
@@ -43,7 +43,7 @@ class Code:
             capture_output=True,
             text=True,
         )
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == status, done.stdout + done.stderr
         return done.stdout
 
 

@@ -35,3 +35,18 @@ def test_a_running_worker_that_an_upgrade_leaves_behind_says_to_upgrade_it(fleet
     assert fleet.workers() == []
     assert worker.wait() == 1
     assert worker.output().count("Upgrade Graphmill on this worker") == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "advice"),
+    [
+        ("worker", "Upgrade Graphmill on this worker"),
+        ("scheduler", "Install the scheduler's release on the worker"),
+    ],
+)
+def test_a_worker_and_a_scheduler_of_different_releases_say_so(release, today, fleet, old, advice):
+    code = {"worker": today, "scheduler": today} | {old: release}
+    fleet.start_scheduler(True, code["scheduler"].variables)
+    worker = fleet.start_worker("cpu", False, code["worker"].variables)
+    assert worker.wait() == 1
+    assert worker.output().count(advice) == 1

@@ -1,4 +1,4 @@
-"""What a release stored opens whole, and its clients and workers go on working."""
+"""What a release stored opens whole, and its clients go on working."""
 
 import json
 import uuid
@@ -31,10 +31,10 @@ def bert(tmp_path_factory):
     return save_bert(tmp_path_factory.mktemp("bert"))
 
 
-def start(fleet, scheduler_code, worker_code):
+def start(fleet, code):
     """With leases so long that none expires by itself."""
-    scheduler = fleet.start_scheduler(False, scheduler_code.variables, lease_seconds=600)
-    worker = fleet.start_worker("cpu", False, worker_code.variables, cache=fleet.folder / "cache")
+    scheduler = fleet.start_scheduler(False, code.variables, lease_seconds=600)
+    worker = fleet.start_worker("cpu", False, code.variables, cache=fleet.folder / "cache")
     return scheduler.wait_ready(), worker
 
 
@@ -53,7 +53,7 @@ def test_a_home_left_by_kill_9_opens_and_its_work_is_finished(
     model = request.getfixturevalue("bert") if with_hf else None
     monkeypatch.setenv("GRAPHMILL_CACHE", str(release.root / "cache"))
     with Fleet(tmp_path, database=url, token="secret") as fleet:
-        scheduler, worker = start(fleet, release, release)
+        scheduler, worker = start(fleet, release)
         ids = old_program.call(program.begin, fleet, "old", model)
         # A frozen worker is still given tasks, so some jobs are running when the lights go out.
         worker.freeze()
@@ -83,17 +83,12 @@ def test_a_home_left_by_kill_9_opens_and_its_work_is_finished(
             assert Stage(opened).inline_bytes()
 
 
-def run_whole(old_program, fleet, model=None):
-    name = f"old-{uuid.uuid4().hex[:8]}"
-    ids = old_program.call(program.begin, fleet, name, model)
-    ids = old_program.call(program.leave, fleet, name, ids)
-    assert_right(old_program.call(program.collect, fleet, name, ids), model)
-    return name
-
-
 @pytest.mark.slow
 def test_a_released_client_works_with_todays_server(old_program, cluster, client, bert):
-    name = run_whole(old_program, cluster, bert)
+    name = f"old-{uuid.uuid4().hex[:8]}"
+    ids = old_program.call(program.begin, cluster, name, bert)
+    ids = old_program.call(program.leave, cluster, name, ids)
+    assert_right(old_program.call(program.collect, cluster, name, ids), bert)
     graph = client.session(name).graph("affine")
     assert graph.submit_all(map(program.rows, range(20, 25)), "interrupted").snapshot.succeeded == 5
     with pytest.raises(graphmill.Conflict, match="item 1 had other inputs"):
@@ -105,8 +100,9 @@ def test_a_released_client_works_with_todays_server(old_program, cluster, client
 
 @pytest.mark.slow
 def test_a_released_command_works_with_todays_server(release, client, session, tmp_path):
-    def command(*arguments):
-        return release.python("-m", "graphmill", *arguments, url=client.url, cache=tmp_path)
+    def command(*arguments, status=0):
+        settings = {"url": client.url, "cache": tmp_path}
+        return release.python("-m", "graphmill", *arguments, status=status, **settings)
 
     def listed(field, *arguments):
         return [record[field] for record in json.loads(command(*arguments, "--json"))]
@@ -130,18 +126,22 @@ def test_a_released_command_works_with_todays_server(release, client, session, t
     assert listed("name", "graphs", session.name) == ["affine"]
     assert listed("name", "variables", session.name) == ["scale"]
     assert listed("id", "workers") == [worker.id for worker in client.workers()]
-    assert "database" in listed("part", "doctor")
+    # It is right about the one fault: a worker started from its installation would be refused.
+    checks = json.loads(command("doctor", "--json", status=1))
+    assert [check["part"] for check in checks if check["status"] != "ok"] == ["versions"]
 
 
 CUT_SHORT = """
+from contextlib import suppress
 from itertools import islice
 from graphmill.batch.feeds import Feed
 from graphmill.cli import main
 def items(feed, *arguments, whole=Feed.items):
     yield from islice(whole(feed, *arguments), 2)
-    raise SystemExit(0)
+    raise LookupError
 Feed.items = items
-main()
+with suppress(LookupError):
+    main()
 """
 
 
@@ -165,12 +165,3 @@ def test_a_run_of_texts_that_a_release_began_is_resumed_and_fetched(
     scores = [json.loads(line)["score"] for line in resumed.out.splitlines()]
     expected = transformers.pipeline("text-classification", bert, truncation=True)(TEXTS)
     assert scores == pytest.approx([answer["score"] for answer in expected], abs=1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("old", ["worker", "scheduler"])
-def test_a_worker_serves_a_scheduler_of_another_release(release, today, old_program, fleet, old):
-    """Once `protocol.VERSION` has been raised past a release's, it must be refused instead."""
-    code = {"worker": today, "scheduler": today} | {old: release}
-    start(fleet, code["scheduler"], code["worker"])
-    run_whole(old_program, fleet)
