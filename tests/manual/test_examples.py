@@ -71,6 +71,7 @@ def test_no_python_is_fenced_in_a_way_that_would_not_run(page):
     assert len(fences) == len(code(page, "python"))
 
 
+@pytest.mark.slow
 def test_readmes_python_runs_as_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text("\n".join(code(README, "python")))
     done = subprocess.run(

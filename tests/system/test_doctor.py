@@ -124,6 +124,7 @@ def test_an_unmounted_folder_of_blobs_is_a_fault(fleet):
     assert next(folder.glob("fleet-*")).name in gone["fault blobs"]
 
 
+@pytest.mark.slow
 def test_a_locked_database_is_a_fault(fleet):
     with closing(sqlite3.connect(fleet.home / "graphmill.db", timeout=60)) as holder:
         holder.execute("BEGIN IMMEDIATE")
@@ -154,6 +155,7 @@ def test_a_url_that_leads_to_no_scheduler_is_a_fault(closed_port):
     assert (outcome.status, "HTTP 404" in outcome.out, "\x1b" in outcome.out) == (1, True, False)
 
 
+@pytest.mark.slow
 def test_a_scheduler_reports_a_database_that_is_unsynced_or_down(tmp_path):
     postgres = Postgres()
     try:
@@ -168,6 +170,7 @@ def test_a_scheduler_reports_a_database_that_is_unsynced_or_down(tmp_path):
         postgres.remove()
 
 
+@pytest.mark.slow
 def test_verifying_reaches_every_page_of_blobs_with_a_scheduler_or_without(tmp_path):
     contents = [str(number).encode() for number in range(PAGE_BLOBS + 1)]
     with Fleet(tmp_path, token=OWNER, broker=f"filesystem://{tmp_path}/broker") as fleet:

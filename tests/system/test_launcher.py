@@ -52,6 +52,7 @@ def names(processes):
     return [process.name() for process in processes]
 
 
+@pytest.mark.slow
 def test_nothing_is_left_of_a_temporary_cluster_whose_parent_is_killed(start):
     program = require(private.redis_program(), "redis-server")
     parent = start([sys.executable, "-P", "-c", SCRIPT], "started")
@@ -66,6 +67,7 @@ def test_nothing_is_left_of_a_temporary_cluster_whose_parent_is_killed(start):
     assert not Path(home).exists()
 
 
+@pytest.mark.slow
 def test_up_without_redis_ends_on_ctrl_c_and_keeps_its_results(start, tmp_path):
     home, port = tmp_path / "a home", spare_port()
     flags = ["--home", home, "--port", port, "--devices", "cpu"]

@@ -94,6 +94,7 @@ def test_100_rounds_leave_the_registry_empty_and_the_workers_memory_level(client
     assert np.median(resident[-10:]) - np.median(resident[20:30]) < 7 * MIB
 
 
+@pytest.mark.slow
 def test_ten_sessions_in_three_times_the_budget_answer_in_rotation(client):
     served = {seed: serve(client, f"serves-{seed}", seed)[1] for seed in range(1, 10)}
     learner, model = client.session("trains"), Adapted()

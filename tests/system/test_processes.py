@@ -52,6 +52,7 @@ def the_worker(fleet):
     return worker
 
 
+@pytest.mark.slow
 def test_job_cancelled_while_no_worker_is_up_never_runs(shared, graph):
     shared.worker.kill()
     wait_until(lambda: not shared.workers())
@@ -89,6 +90,7 @@ def test_jobs_accepted_while_redis_is_frozen_finish_on_the_same_worker(fleet, gr
         assert job.info().worker == worker.id
 
 
+@pytest.mark.slow
 def test_report_waits_for_a_scheduler_that_was_killed(fleet, graph):
     job = slow.submit_and_see_it_compute(graph, slow.A_SECOND, the_worker(fleet))
     fleet.scheduler.restart()

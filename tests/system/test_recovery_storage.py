@@ -42,6 +42,7 @@ def evict_all(fleet):
     wait_until(lambda: not fleet.client.workers()[0].contexts, "the eviction")
 
 
+@pytest.mark.slow
 def test_damaged_file_in_the_workers_cache_is_fetched_again(fleet, session):
     graph, weight = session.add_graph("g", toys.scale(3.0)), np.float32([3])
     graph.run(toys.row(1))

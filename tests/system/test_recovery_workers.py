@@ -76,6 +76,7 @@ def test_silent_worker_is_replaced_and_its_late_write_counts_once(fleet, session
     assert session.get_variable("total").item() == 1 + gate.number + 2
 
 
+@pytest.mark.slow
 def test_job_that_outlasts_its_lease_and_its_deadline_runs_once(fleet, reader):
     reader.run(toys.row(1))
     gate = Gate()

@@ -99,6 +99,7 @@ def test_the_worker_is_killed_at_several_points(box, loop):
     assert len({jobs[at].info().worker for at in [*points, -1]}) == len(points) + 1
 
 
+@pytest.mark.slow
 def test_every_process_is_killed(box, loop):
     session = box.client.session("blackout", checkpoint_every=70)
     train = add_training(session)

@@ -70,6 +70,7 @@ def changes(session):
     return {name: v.changes for name, v in session.variables().items() if v.changes}
 
 
+@pytest.mark.slow
 def test_a_change_of_layout_is_counted_once_across_workers_removal_and_a_restart(pair):
     session, once = pair.client.session("formats"), dict.fromkeys(CONVOLUTIONS, 1)
     a = add_evaluation(session, "a", layout="contiguous")

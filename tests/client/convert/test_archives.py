@@ -184,6 +184,7 @@ def test_an_archive_that_expands_too_far_is_refused(archive):
     assert "more than 200 times its size" in refusal(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("member", "examples"), [(PROGRAM, 400), (WEIGHTS, 100)])
 def test_any_damage_to_the_json_gives_a_graph_or_a_refusal(archive, member, examples):
     @seeded(examples)

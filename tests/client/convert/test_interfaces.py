@@ -208,6 +208,7 @@ def test_nodes_know_their_layer():
     assert layers == [("linear", "stem.0"), ("relu", "stem.1")]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_bytes():
     script = (
         "import torch; from graphmill.convert import convert\n"

@@ -56,6 +56,7 @@ def stalled(user, path):
         yield connection
 
 
+@pytest.mark.slow
 def test_a_body_that_trickles_is_ended_and_frees_its_quota(owner, user, tenant):
     with stalled(user, f"/v1/blobs/{'0' * 64}") as connection:
         wait_until(lambda: stored_bytes(owner, tenant), "the reservation")

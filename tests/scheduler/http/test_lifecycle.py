@@ -59,6 +59,7 @@ def test_submits_are_accepted_while_the_broker_is_frozen_and_sent_after(idle):
         wait_until(lambda: worker.heartbeat() and connection.keys(f"*{worker.id}"), "a resend")
 
 
+@pytest.mark.slow
 def test_a_silent_worker_expires_but_not_for_the_schedulers_own_absence(idle):
     lease = 2
     scheduler, user = idle.start_scheduler(lease_seconds=lease), User(idle.url)
@@ -99,6 +100,7 @@ def test_a_database_that_restarts_is_unavailable_and_then_served_again(idle, own
         assert user.result(job)["status"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_an_outage_after_acceptance_tells_no_caller_to_submit_again(idle, own_postgres):
     idle.start_scheduler(database=own_postgres.url("postgres"))
     user = User(idle.url)

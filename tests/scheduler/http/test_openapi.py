@@ -47,13 +47,11 @@ def test_the_document_is_valid_openapi(populated):
     assert len(set(names)) == len(names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "selection",
     [
-        pytest.param(
-            ["--exclude-method=DELETE", "--exclude-path-regex=/(pause|drain|farewell)$"],
-            marks=pytest.mark.slow,
-        ),
+        ["--exclude-method=DELETE", "--exclude-path-regex=/(pause|drain|farewell)$"],
         ["--include-path-regex=/(pause|drain|farewell)$"],
         ["--include-method=DELETE"],
     ],

@@ -109,6 +109,7 @@ def test_the_standard_variables_name_the_service(collector, monkeypatch):
     assert collector.services == {"mill"}
 
 
+@pytest.mark.slow
 def test_a_collector_that_hangs_holds_up_neither_jobs_nor_a_stop(tmp_path, collector):
     collector.answering.clear()
     with open_fleet(tmp_path, otel_endpoint=collector.url) as fleet:

@@ -19,7 +19,7 @@ def migrated_postgres(postgres):
     return url
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def database_url(request, tmp_path):
     """A copy of a newly migrated database, since migrating costs more than most tests do."""
     if request.param == "sqlite":

@@ -122,6 +122,7 @@ print(max(faults), min(faults), held - psutil.Process().memory_info().rss)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver() < ("glibc", "2.35"), reason="tunes a recent glibc")
 def test_a_cpu_worker_reuses_freed_pages_until_it_is_told_to_return_them():
     printed = subprocess.run([sys.executable, "-c", _REUSE], capture_output=True, check=True).stdout
