@@ -50,7 +50,7 @@ TENANTS = Table(
     key("name", Text),
     *required(Double, "weight", "used", "device_seconds"),
     *required(Int, "max_waiting", "max_bytes", "waiting", "stored_bytes"),
-    *required(Int, "inline_bytes", default="0"),
+    *required(Int, "inline_bytes", "served", default="0"),
     *required(Double, "debt", default="0"),
     *required(Boolean, "confined", default="false"),
 )

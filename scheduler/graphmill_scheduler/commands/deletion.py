@@ -1,17 +1,19 @@
 """Deleting a session. It is gone at once for everyone; its data goes a little at a time."""
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, func, select
 
 from graphmill_models.sql import tables
 from graphmill_models.sql.tables import JOBS, MANIFESTS, REVISIONS, SESSIONS, TASKS
 from graphmill_scheduler.db.rows import Ending, Session, Task
 from graphmill_scheduler.db.statements import Query, Statement, among, given, param
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.fleet import leases
 from graphmill_scheduler.jobs import chains, endings, results, retention, transitions
 from graphmill_scheduler.sessions import definitions, manifests, sessions
 from graphmill_scheduler.tenants import blobs, inline
 
 _TASKS = Query(Task, select(TASKS).where(given(TASKS.c.session)))
+_OLDEST_TASK = Statement(select(func.min(TASKS.c.id)).where(given(TASKS.c.worker)))
 _DELETED = Query(Session, select(SESSIONS).where(SESSIONS.c.state == "deleted").limit(16))
 _OLDEST_JOBS = Statement(
     select(*JOBS.c["id", "cursor"])
@@ -50,9 +52,12 @@ def delete_session(tx: Transaction, tenant: str, name: str) -> None:
     transitions.abandon(tx, session)
     session.state, session.name, session.unsaved = "deleted", None, 0
     session.demand = session.home = session.unsaved_since = session.pins = None
-    for task in tx.select(_TASKS, session=session.id):
+    tasks = tx.select(_TASKS, session=session.id)
+    # No report will say what these took. A worker's oldest has had its device, and the rest not.
+    begun = {tx.value(_OLDEST_TASK, worker=task.worker) for task in tasks}
+    for task in tasks:
         tx.effects.nudged.add(task.worker)
-        tx.delete(task)
+        leases.settle(tx, task, leases.seconds_held(tx, task) if task.id in begun else 0.0)
     tx.effects.deleted.add(tenant)
     sessions.nudge_residents(tx, session)
 

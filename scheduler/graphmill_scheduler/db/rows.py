@@ -38,6 +38,8 @@ class Tenant(Row):
     """Device seconds over weight, running tasks included. The lowest is served first."""
     debt: float = 0.0
     """What the workers that it killed have cost. It joins `used` with the tenant's next lease."""
+    served: int = 0
+    """A serial from when it last had a lease on a shared worker, or killed one."""
     confined: bool = False
     """Only the workers that are dedicated to it may serve it."""
 

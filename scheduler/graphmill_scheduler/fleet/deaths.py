@@ -4,7 +4,7 @@ from sqlalchemy import update
 
 from graphmill_models.api.protocol import Overstay
 from graphmill_models.sql.tables import JOBS
-from graphmill_scheduler.db.rows import Ending, Job, Revision, Session, Task, Tenant
+from graphmill_scheduler.db.rows import Ending, Job, Revision, Session, Task, Tenant, Worker
 from graphmill_scheduler.db.statements import Statement, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases
@@ -26,7 +26,9 @@ def crashed(tx: Transaction, tasks: list[Task], cause: str, holder: int | None) 
             leases.requeue(tx, jobs, piece=len(jobs))
             continue
         session = tx.need(Session, task.session)
-        charge(tx, session.tenant, task.revision, max(0.0, tx.now - task.leased_at))
+        if tx.need(Worker, task.worker).tenant is None:  # Otherwise it held up no other tenant.
+            _charge(tx, session.tenant, leases.seconds_held(tx, task))
+        _count_against_graph(tx, task.revision)
         if task.kind == "checkpoint":
             checkpoints.replay_failed(tx, session, f"its worker died ({cause})")
         else:
@@ -36,7 +38,8 @@ def crashed(tx: Transaction, tasks: list[Task], cause: str, holder: int | None) 
 def overstayed(tx: Transaction, task: Overstay) -> None:
     """A restart to stop a job holds up the others as long as a crash does, so it costs the same."""
     if tx.get(Tenant, task.tenant):
-        charge(tx, task.tenant, task.revision, 0.0)
+        _charge(tx, task.tenant, 0.0)
+        _count_against_graph(tx, task.revision)
 
 
 def vanished(tx: Transaction, tasks: list[Task]) -> None:
@@ -61,11 +64,15 @@ def blame(tx: Transaction, task: Task, jobs: list[Job], cause: str) -> None:
     suspect(tx, jobs)
 
 
-def charge(tx: Transaction, tenant_name: str, revision_id: int | None, seconds: float) -> None:
+def _charge(tx: Transaction, tenant_name: str, seconds: float) -> None:
     """Kept apart from `used`, from which the next worker starts: that would forgive it at once."""
     tenant = tx.need(Tenant, tenant_name)
     tenant.debt += (seconds + RESTART_SECONDS) / tenant.weight
     tenant.device_seconds += seconds + RESTART_SECONDS
+    tenant.served = tx.next_serial()
+
+
+def _count_against_graph(tx: Transaction, revision_id: int | None) -> None:
     if revision := revision_id and tx.get(Revision, revision_id):
         revision.deaths += 1
         revision.died_at = tx.now

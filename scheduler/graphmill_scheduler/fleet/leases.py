@@ -69,13 +69,22 @@ def grant_checkpoint(tx: Transaction, session: Session, worker: str, alone: bool
 
 def close(tx: Transaction, task: Task, seconds: float) -> list[Job]:
     """Ends a lease, charges its tenant, and gives those of its jobs that are still running."""
-    tx.delete(task)
+    settle(tx, task, seconds)
     tx.changed_sessions.add(task.session)
+    return [job for job in results.jobs(tx, task.numbers) if job.status == "running"]
+
+
+def settle(tx: Transaction, task: Task, seconds: float) -> None:
+    """Ends a lease and charges its tenant, leaving its jobs as they are."""
+    tx.delete(task)
     tenant = tx.need(Tenant, tx.need(Session, task.session).tenant)
     if tx.need(Worker, task.worker).tenant is None:
         tenant.used += (seconds - task.estimate) / tenant.weight
     tenant.device_seconds += seconds
-    return [job for job in results.jobs(tx, task.numbers) if job.status == "running"]
+
+
+def seconds_held(tx: Transaction, task: Task) -> float:
+    return max(0.0, tx.now - task.leased_at)
 
 
 def requeue(tx: Transaction, jobs: list[Job], piece: int | None = None) -> None:
@@ -89,12 +98,13 @@ def slices_of(stored: bytes | None) -> list[Slice]:
 
 
 def _charge(tx: Transaction, session: Session, worker: Worker, estimate: float) -> None:
-    """In advance, so that running tasks count towards fair shares. `close` corrects it."""
+    """In advance, so that running tasks count towards fair shares. `settle` corrects it."""
     tenant = tx.need(Tenant, session.tenant)
     debt, tenant.debt = tenant.debt, 0.0
     if worker.tenant:  # No other tenant could have had this time.
         tenant.used += debt
         return
+    tenant.served = session.served
     tenant.used = max(tenant.used, worker.virtual_time - CREDIT_SECONDS) + debt
     # Whoever waits out a slice is not idle, and keeps all that it is owed.
     own = (s for s in slices_of(worker.slices) if s.claim.session == session.id)

@@ -29,11 +29,11 @@ _NOTE_VERSION_SEEN = Statement(update(JOBS).where(given(JOBS.c.id)).values(param
 
 def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     """Fenced: a worker that lost its lease changes nothing, and neither does a repeated report."""
-    tx.past_refusing()
     task = tx.get(Task, number)
     if task is None or task.worker != worker:
         return _was_accepted(tx, worker, number, report)
     tx.check_disk(0, new_work=False)
+    tx.past_refusing()
     session, holder = tx.need(Session, task.session), tx.need(Worker, worker)
     if holder.tenant:
         report = _with_possible_times(report, tx.now - task.leased_at)

@@ -22,6 +22,9 @@ from graphmill_scheduler.fleet import deaths, leases, pools, residents
 MAX_DEDICATED = 1000
 """For each tenant, since every worker costs the scheduler something."""
 
+_LONGEST_GAP_GRACES = 5
+"""A worker would have expired long before two of its heartbeats were really this far apart."""
+
 _ALL = Query(Worker, select(WORKERS))
 _DEDICATED = Statement(select(func.count()).where(given(WORKERS.c.tenant)))
 _LAST_HEARTBEATS = Statement(select(*WORKERS.c["id", "seen_at"]))
@@ -98,6 +101,7 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
     tx.past_refusing()
     # It may have been long on its way: all that is sure is that it was made after the one before.
     missed_before = min(tx.now - grace_seconds, row.seen_at - grace_seconds / 2)
+    jump = max(0.0, tx.now - row.seen_at - _LONGEST_GAP_GRACES * grace_seconds)
     row.seen_at, row.counters = tx.now, pack(beat.counters)
     residents.note(tx, row, residents.believable(tx, row, beat.contexts))
     if beat.leaving:
@@ -105,11 +109,12 @@ def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: floa
 
     held = []
     for task in tx.select(_TASKS, worker=worker):
-        task.leased_at = min(task.leased_at, tx.now)  # The clock may have been put back.
         if task.id not in beat.tasks and task.leased_at < missed_before:
             leases.requeue(tx, leases.close(tx, task, 0.0))
             row.misses = 1
         else:
+            # A tenant may be charged for its lease's age, which a change of clock must not alter.
+            task.leased_at = min(task.leased_at + jump, tx.now)
             held.append(task)
     if row.state == "draining" and not held and not _at_home(tx, worker):
         row.state = "drained"

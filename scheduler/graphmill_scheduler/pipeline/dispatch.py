@@ -32,17 +32,19 @@ MISS_SECONDS = 5.0
 """A worker that lost a message counts as this much busier, so that its jobs go elsewhere."""
 
 _demands = select(SESSIONS.c.demand).where(SESSIONS.c.demand.is_not(None))
-_DEMANDS = Statement(
-    _demands.where(
-        among(SESSIONS.c.wants_pool, "pools"), SESSIONS.c.wants_memory <= param("memory")
-    )
+_within_reach = _demands.where(
+    among(SESSIONS.c.wants_pool, "pools"), SESSIONS.c.wants_memory <= param("memory")
 )
+_DEMANDS = Statement(_within_reach)
+_DEMANDS_OF = Statement(_within_reach.where(among(SESSIONS.c.tenant, "tenants")))
 _ANY_DEMAND = Statement(_demands.limit(1))
 _RESIDENTS = Statement(
     select(*RESIDENTS.c["session", "worker"]).where(among(RESIDENTS.c.session, "sessions"))
 )
 _SHARES = Statement(
-    select(*TENANTS.c["name", "used", "weight", "debt"]).where(among(TENANTS.c.name, "tenants"))
+    select(*TENANTS.c["name", "used", "weight", "debt", "served"]).where(
+        among(TENANTS.c.name, "tenants")
+    )
 )
 _ACTIVE_WORKERS = Statement(
     select(*WORKERS.c["id", "device", "arch", "memory", "tenant", "misses", "slices"]).where(
@@ -123,13 +125,21 @@ def _snapshot(tx: Transaction) -> Snapshot | None:
 
 
 def _demands_within_reach(tx: Transaction, loads: list[WorkerLoad]) -> list[Demand]:
-    """Sessions that wait for busy or absent hardware are not even read."""
-    if not (free := [load for load in loads if load.tasks < placement.SLOTS]):
-        return []
+    """Sessions that wait for hardware that is busy, absent or another's are not even read."""
+    free = [load for load in loads if load.tasks < placement.SLOTS]
+    bodies = []
+    if shared := [load for load in free if not load.hardware.dedicated_to]:
+        bodies += tx.column(_DEMANDS, **_reach(shared))
+    if dedicated := [load for load in free if load.hardware.dedicated_to]:
+        tenants = [load.hardware.dedicated_to for load in dedicated]
+        bodies += tx.column(_DEMANDS_OF, tenants=tenants, **_reach(dedicated))
+    return [unpack(Demand, body) for body in dict.fromkeys(bodies)]
+
+
+def _reach(free: list[WorkerLoad]) -> dict[str, object]:
     kinds = {load.hardware for load in free}
     pools = {pool for kind in kinds for pool in kind.pools} | {load.worker for load in free}
-    bodies = tx.column(_DEMANDS, pools=list(pools), memory=max(kind.memory for kind in kinds))
-    return [unpack(Demand, body) for body in bodies]
+    return {"pools": list(pools), "memory": max(kind.memory for kind in kinds)}
 
 
 def _loads(tx: Transaction, residents: dict[int, set[str]]) -> list[WorkerLoad]:

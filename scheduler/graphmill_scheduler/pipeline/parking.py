@@ -4,7 +4,7 @@ That is so when their graph fits no worker, or rests after killing several. A pa
 blocked, so it keeps its place: no later write passes it, and its deadline still holds.
 """
 
-from sqlalchemy import select, update
+from sqlalchemy import func, select, update
 
 from graphmill_models.sql.tables import JOBS, REVISIONS
 from graphmill_scheduler.db.rows import Revision, Session
@@ -16,7 +16,13 @@ from graphmill_scheduler.pipeline import fronts
 
 PAGE = 1024
 
-_WATCHED = Query(Revision, select(REVISIONS).where(REVISIONS.c.parked))
+GRAPHS_PER_SWEEP = 32
+"""They are drawn at random, so that one which stays parked hides no other."""
+
+_WATCHED = Query(
+    Revision,
+    select(REVISIONS).where(REVISIONS.c.parked).order_by(func.random()).limit(param("limit")),
+)
 _PARKED_JOBS = Statement(
     select(JOBS.c.id)
     .where(given(JOBS.c.session, JOBS.c.revision), BLOCKED, JOBS.c.blocked == PARKED)
@@ -35,8 +41,8 @@ def park(tx: Transaction, session: Session, revision: Revision) -> bool:
 
 def release(tx: Transaction) -> bool:
     """Brings back a page of the jobs whose graphs can run again. Says whether more are due."""
-    room = PAGE
-    for revision in tx.select(_WATCHED):
+    room, watched = PAGE, tx.select(_WATCHED, limit=GRAPHS_PER_SWEEP)
+    for revision in watched:
         session = tx.need(Session, revision.session)
         if revision.pending and (
             fronts.is_resting(tx, revision) or fronts.fits_no_worker(tx, session, revision)
@@ -48,4 +54,4 @@ def release(tx: Transaction) -> bool:
         if not (room := room - len(ids)):
             return True
         revision.parked = False
-    return False
+    return room < PAGE and len(watched) == GRAPHS_PER_SWEEP

@@ -5,6 +5,7 @@ first, and equally urgent ones take turns. A task goes where it is expected to s
 """
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
@@ -105,6 +106,8 @@ class Share(Struct, frozen=True):
     weight: float
     debt: float = 0.0
     """Its last task killed a worker. So its next waits for others' turns, and runs alone."""
+    served: int = 0
+    """Orders tenants by when they last had a lease, or killed a worker."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -129,7 +132,8 @@ def place(snapshot: Snapshot) -> list[Assignment]:
         queues[d.tenant].append((-d.priority, 0, d.served, d.session, d))
     for queue in queues.values():
         heapq.heapify(queue)
-    turns = sorted((s.used + s.debt, name) for name, s in snapshot.shares.items() if name in queues)
+    waiting = {name: snapshot.shares[name] for name in queues}
+    turns = sorted((_turn(share, waiting.values()), name) for name, share in waiting.items())
 
     assignments = []
     while turns and fleet.room:
@@ -144,6 +148,13 @@ def place(snapshot: Snapshot) -> list[Assignment]:
         if queue:
             heapq.heappush(turns, (used, tenant))
     return assignments
+
+
+def _turn(share: Share, waiting: Collection[Share]) -> float:
+    """However much a killer is owed, those who have waited through its restart go before it."""
+    held_up = [other for other in waiting if other.served < share.served] if share.debt else []
+    behind = (math.nextafter(other.used + other.debt, math.inf) for other in held_up)
+    return max([share.used + share.debt, *behind])
 
 
 def load_seconds(demand: Demand) -> float:

@@ -64,6 +64,7 @@ def test_a_mistake_in_placement_leases_nothing_to_a_foreign_worker(stage, monkey
     monkeypatch.setattr(Hardware, "fits", lambda *_: True)
     stage.add("g")
     dedicate(stage, tenant="other")
+    dedicate(stage, "second in line")
     stage.submit("g")
     assert (stage.leases, "own may not serve" in caplog.text) == ([], True)
 
@@ -114,3 +115,15 @@ def test_a_tenant_has_only_so_many_workers(stage, monkeypatch):
     with pytest.raises(Overloaded):
         dedicate(stage, "second")
     dedicate(stage, "second", tenant="other")
+
+
+def test_killing_its_own_worker_costs_a_tenant_no_share(stage):
+    stage.add("g")
+    own = dedicate(stage)
+    stage.submit("g")
+    holder = stage.take()[1].id
+    stage.now += 600
+    stage.kill(own, holder=holder)
+    dedicate(stage, "next")
+    stage.play()
+    assert stage.sql("SELECT used, debt FROM tenants") == [(0, 0)]

@@ -7,10 +7,11 @@ import pytest
 from graphmill_models.api.jobs import Item, Submit, SubmitOp
 from graphmill_models.api.protocol import Outcome, Report
 from graphmill_models.api.variables import Checkpoint
-from graphmill_models.errors import Failure, InvalidInput
+from graphmill_models.errors import Failure, InvalidInput, StorageFull
 from graphmill_models.jobs import Call
 from graphmill_models.tensors import Output
 from graphmill_scheduler.commands import deletion
+from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases, reports
 from graphmill_scheduler.jobs import submissions
 from graphmill_scheduler.pipeline import fronts
@@ -201,3 +202,21 @@ def test_a_replay_that_kills_workers_breaks_the_session_and_not_each_job_in_turn
         worker = stage.join()
     assert set(stage.statuses(*steps)) == {"failed"}
     assert "could not be rebuilt" in stage.result(steps[0]).error.error
+
+
+def test_a_report_that_finds_the_disk_full_lets_a_deletion_beside_it_through(stage, monkeypatch):
+    def full(*_, **__):
+        raise StorageFull("no room")
+
+    stage.add("g")
+    neighbour(stage)
+    stage.join()
+    stage.ready("g")
+    job = stage.submit("g")
+    worker, task = stage.take()
+    monkeypatch.setattr(Transaction, "check_disk", full)
+    report = (reports.accept, worker, task.id, Report([]))
+    refusal, _ = stage.commit(report, (deletion.delete_session, stage.tenant, "other"))
+    assert isinstance(refusal, StorageFull)
+    assert stage.sql("SELECT name FROM sessions WHERE state = 'open'") == [("s",)]
+    assert stage.statuses(job) == ["running"]

@@ -2,12 +2,14 @@
 
 import pytest
 
+from graphmill_models.api.fleet import SetTenant
 from graphmill_models.api.jobs import Item, Submit
 from graphmill_models.api.protocol import Farewell, Overstay
-from graphmill_scheduler.fleet import workers
+from graphmill_scheduler.commands import deletion
+from graphmill_scheduler.fleet import confinement, workers
 from graphmill_scheduler.jobs import submissions
 from graphmill_scheduler.policy import deaths
-from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
+from tests.scheduler.store.stage import GRACE, TRAINING, Stage, floats, ids_of
 
 
 def submit_many(stage, graph, count):
@@ -69,8 +71,53 @@ def test_a_bystander_waits_through_one_death_however_many_jobs_kill(stage, bysta
             died += step(stage, poison).tenant == stage.tenant
         assert died <= 1
         stage.sweep(after=deaths.LONGEST_REST_SECONDS)
-    charged = dict(stage.sql("SELECT name, device_seconds FROM tenants"))
-    assert charged[stage.tenant] > 10 * deaths.RESTART_SECONDS > 1 > charged["bystander"]
+    seconds = charged(stage)
+    assert seconds[stage.tenant] > 10 * deaths.RESTART_SECONDS > 1 > seconds["bystander"]
+
+
+def test_a_killer_that_is_owed_much_lets_a_bystander_by_once(stage, bystander):
+    stage.add("g")
+    worker = stage.join()
+    stage.ready("g")
+    stage.write(confinement.configure, stage.tenant, SetTenant(weight=100))
+    bystander.build("g")
+    stage.play()
+    bystander.submit("g")
+    stage.finish(*stage.take(), seconds=60)
+    submit_many(stage, "g", 20)
+    submit_many(bystander, "g", 20)
+    stage.kill(worker, holder=stage.take()[1].id)
+    stage.join()
+    order = [step(stage, set()).tenant for _ in range(3)]
+    assert order == ["bystander", stage.tenant, stage.tenant]
+
+
+def charged(stage):
+    return dict(stage.sql("SELECT name, device_seconds FROM tenants"))
+
+
+def test_deleting_a_session_pays_for_its_running_task_and_not_for_one_that_waits(stage, bystander):
+    stage.add("g")
+    stage.join()
+    stage.submit("g")
+    bystander.submit("g")
+    assert len(stage.leases) == 2
+    stage.now += 600
+    bystander.change(deletion.delete_session)
+    stage.change(deletion.delete_session)
+    assert charged(stage) == {stage.tenant: 600, "bystander": 0}
+
+
+def test_a_jump_of_the_clock_is_not_charged_as_device_time(stage):
+    stage.add("g")
+    worker = stage.join()
+    stage.submit("g")
+    _, task = stage.take()
+    for seconds in (2, 3600, 2):
+        stage.now += seconds
+        stage.beat(worker, [task.id])
+    stage.kill(worker, holder=task.id)
+    assert charged(stage) == {stage.tenant: 2 + 5 * GRACE + 2 + deaths.RESTART_SECONDS}
 
 
 def test_a_restart_to_stop_a_job_puts_its_tenant_behind_the_others(stage, bystander):
@@ -85,8 +132,7 @@ def test_a_restart_to_stop_a_job_puts_its_tenant_behind_the_others(stage, bystan
     stage.write(workers.farewell, worker, Farewell(False, "", overstay=Overstay(stage.tenant)))
     stage.join()
     assert stage.take()[1].tenant == "bystander"
-    charged = dict(stage.sql("SELECT name, device_seconds FROM tenants"))
-    assert charged[stage.tenant] >= deaths.RESTART_SECONDS > charged["bystander"]
+    assert charged(stage)[stage.tenant] >= deaths.RESTART_SECONDS > charged(stage)["bystander"]
 
 
 def _held(stage, lease):

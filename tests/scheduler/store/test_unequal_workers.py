@@ -1,6 +1,8 @@
 """A fleet in which only some workers have room for a session."""
 
+from graphmill_models.api.protocol import VERSION, Registration
 from graphmill_models.api.variables import Checkpoint
+from graphmill_scheduler.fleet import workers
 from graphmill_scheduler.jobs import cancellations
 from graphmill_scheduler.pipeline import parking
 from graphmill_scheduler.policy import placement
@@ -82,6 +84,8 @@ def test_sessions_that_wait_for_other_hardware_are_not_read(stage, monkeypatch):
         other.add("g", **graph)
         other.submit("g")
     stage.play()
+    idle = Registration(VERSION, "0", "box", 1, "cuda:0", "sm_90", "2", 1 << 30, polls=True)
+    stage.write(workers.register, "theirs", idle, "another")
     considered, place = set(), placement.place
 
     def noting(snapshot):
@@ -91,3 +95,19 @@ def test_sessions_that_wait_for_other_hardware_are_not_read(stage, monkeypatch):
     monkeypatch.setattr(placement, "place", noting)
     stage.submit("read")
     assert considered == {stage.play()[0].session}
+
+
+def test_a_sweep_looks_at_only_some_parked_graphs_and_all_get_their_turn(stage, monkeypatch):
+    monkeypatch.setattr(parking, "GRAPHS_PER_SWEEP", 2)
+    stage.join(memory=100)
+    jobs = []
+    for name in "abcde":
+        stage.add(name, **LARGE)
+        jobs.append(stage.submit(name))
+    stage.play()
+    stage.join()
+    for parked in (3, 1, 0):
+        assert stage.write(parking.release) is bool(parked)
+        assert len(stage.sql("SELECT id FROM revisions WHERE parked")) == parked
+    stage.play()
+    assert stage.statuses(*jobs) == ["succeeded"] * 5

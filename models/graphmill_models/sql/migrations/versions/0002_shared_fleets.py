@@ -65,6 +65,7 @@ def _bound_each_commit() -> None:
 
 def _charge_for_deaths() -> None:
     op.add_column("tenants", _required("debt", sa.Double(), "0"))
+    op.add_column("tenants", _required("served", Int, "0"))
     op.add_column("jobs", _required("piece", Int, "1"))
     op.add_column("revisions", _required("deaths", Int, "0"))
     op.add_column("revisions", sa.Column("died_at", sa.Double()))
