@@ -116,10 +116,11 @@ def test_submit_takes_the_options_and_result_decodes(model, client):
     options = ("--precision", "bf16", "--priority", "-2")
     jobs = [command("submit", model.path, "in.npy", *given).out.strip() for given in ((), options)]
     assert [client.job(job).info().priority for job in jobs] == [0, -2]
+    Path("mine.py").rename("sums.py")  # Other tests have loaded a module of the first name.
     exact, lowered = (
-        column(command("result", job, "--wait", "--decode", "mine:total"), "answer") for job in jobs
+        column(command("result", job, "--wait", "--decode", "sums:total"), "answer") for job in jobs
     )
-    del sys.modules["mine"]
+    del sys.modules["sums"]
     torch.testing.assert_close(exact[0], model(COUNTS).sum())
     assert 1e-5 < abs(lowered - exact) < 0.05
 
