@@ -98,6 +98,8 @@ def parse(kind: type[OptionsT], given: Mapping[str, Any]) -> OptionsT:
     for name in given.keys() - known:
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(known)}"
+        if not close and "params" in known:
+            hint += f". A model's own setting goes in params={{{name!r}: …}}"
         raise InvalidInput(f"unknown option {name!r}; {hint}")
     _check_optimizer(given.get("optimizer"))
     values = {k: [v] if k in _LISTS and isinstance(v, str) else v for k, v in given.items()}

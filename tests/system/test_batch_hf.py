@@ -162,6 +162,16 @@ def test_reranker_reads_a_query_and_a_passage(tmp_path):
     assert dict(np.load("out.npz")) == {"score": pytest.approx(expected, abs=1e-4)}
 
 
+def test_a_question_model_finds_its_two_columns(session, tmp_path):
+    folder = save_bert(tmp_path / "model", "BertForQuestionAnswering", "ab")
+    (tmp_path / "in.csv").write_text(f'id,Context,Question\n1,"{TEXTS[1]}",good film\n')
+    graph = session.add_graph("g", f"hf:{folder}")
+    outcome = command("run", f"{session.name}.g", "in.csv", "-o", "out.csv")
+    [row], expected = read_csv("out.csv"), graph.run(("good film", TEXTS[1]))
+    assert (outcome.status, row["answer"]) == (0, expected["answer"])
+    assert float(row["score"]) == pytest.approx(expected["score"], abs=1e-5)
+
+
 def test_entities_are_decoded_by_the_command_and_by_the_graph(session, tmp_path):
     folder = save_bert(tmp_path / "model", "BertForTokenClassification", ["O", "B-LOC", "I-LOC"])
     pipeline = transformers.pipeline("token-classification", folder, aggregation_strategy="simple")

@@ -70,6 +70,10 @@ def changed(folder, drop=(), **fields):
     return replace(model, codec={"recipe": json.dumps(kept)})
 
 
+def test_texts_may_come_from_a_numpy_array(graph, pipeline):
+    assert list(graph.map(np.array(SHORT))) == close(pipeline(SHORT))
+
+
 def test_every_way_to_submit_takes_texts_and_pairs(graph, pipeline):
     items = [*TEXTS, ("good film", "the film was bad")]
     expected = close(pipeline([*TEXTS, {"text": items[-1][0], "text_pair": items[-1][1]}]))
@@ -206,13 +210,14 @@ def test_json_takes_items_and_gives_answers(graph, post, pipeline):
     reply = post("run", {"item": "good", "params": {"top_k": 1}})
     [best] = close(pipeline("good"))
     assert (reply["answer"], reply["tokens"]) == ({**best, "labels": [best]}, 3)
-    items = [{"item": SHORT[0]}, SHORT[1], {"item": {"image": "AAAA"}}, {"item": 7}]
+    items = [{"item": SHORT[0]}, SHORT[1], {"image": "AAAA"}, {"item": 7}, 7, None]
     assert (
-        "item 2: a text-classification model takes text" in post("jobs", {"items": items})["error"]
+        "item 2: this text-classification model takes text"
+        in post("jobs", {"items": items[:3]})["error"]
     )
     results = post("jobs", {"items": items, "invalid": "fail", "wait": 30})["results"]
     assert [result["answer"] for result in results[:2]] == close(pipeline(SHORT[:2]))
-    assert [result["status"] for result in results[2:]] == ["failed"] * 2
+    assert [result["status"] for result in results[2:]] == ["failed"] * 4
     assert post("run", {"item": "good", "params": {"top_k": 2**70}})["status"] == 400
 
 

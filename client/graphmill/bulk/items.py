@@ -22,6 +22,8 @@ _TEXTS = ("text", "review", "sentence", "content", "body", "comment", "message")
 _USUAL = {
     "query": ("query", "question"),
     "document": ("document", "passage", "answer", *_TEXTS),
+    "question": ("question", "query"),
+    "context": ("context", "passage", "document", *_TEXTS),
     "text": _TEXTS,
     "image": ("path", "image", "file", "filename"),
 }
@@ -48,7 +50,7 @@ def item_feed(
     images = codec.recipe.form == forms.IMAGE
     if table.of_images and not images:
         raise InvalidInput(
-            f"a {codec.recipe.task} model reads text, but {table.name} holds images. "
+            f"this {codec.recipe.task} model reads text, but {table.name} holds images. "
             "To read a folder's other files, give their --format"
         )
     used = _chosen(table, codec, columns) if columns else _guessed(table, codec)
@@ -113,7 +115,7 @@ def _chosen(table: Table, codec: Codec[Any], columns: Sequence[str]) -> list[str
     most = max(len(codec.parts), 2 * getattr(codec, "takes_pairs", False))
     if len(columns) > most:
         raise InvalidInput(
-            f"a {codec.recipe.task} model reads at most {most} --column; got {len(columns)}"
+            f"this {codec.recipe.task} model reads at most {most} --column; got {len(columns)}"
         )
     return [table.column(name) for name in columns]
 
@@ -124,7 +126,7 @@ def _guessed(table: Table, codec: Codec[Any]) -> list[str]:
         return [column for column in found if column]
     if len(found) > 1:
         raise InvalidInput(
-            f"a {codec.recipe.task} model reads {len(found)} columns, such as "
+            f"this {codec.recipe.task} model reads {len(found)} columns, such as "
             f"{' and '.join(map(repr, codec.parts))}, but in {table.name} {table.listing()}. "
             f"Name them with {' '.join(f'--column {part.upper()}' for part in codec.parts)}"
         )

@@ -37,7 +37,7 @@ def pack(recipe: Recipe, item: Any) -> Tensors:
         return forms.pack_item(_image_file(item))
     if isinstance(item, _FILES) or _is_picture(item):
         raise InvalidInput(
-            f"a {recipe.task} model takes text, as a str; got a {type(item).__name__}"
+            f"this {recipe.task} model takes text, as a str; got a {type(item).__name__}"
         )
     return forms.pack_item(dict(item) if isinstance(item, Mapping) else item)
 

@@ -161,7 +161,7 @@ class TextCodec(Codec[TextParamsT]):
         texts = list(item) if is_pair else [item]
         if not all(isinstance(text, str) for text in texts):
             expected = "one text, or a pair of texts" if self.takes_pairs else "one text"
-            raise InvalidInput(f"a {self.recipe.task} model takes {expected}; got {item!r:.60}")
+            raise InvalidInput(f"this {self.recipe.task} model takes {expected}; got {item!r:.60}")
         texts[0] = params.prefix(self.recipe) + texts[0]
         # The pipeline reads a pair with an empty second text as one text; a CrossEncoder does not.
         return texts if texts[-1] or self.recipe.task == "reranking" else texts[:1]

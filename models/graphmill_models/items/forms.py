@@ -83,13 +83,20 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 def _json(item: Any) -> bytes:
     try:
-        return msgspec.json.encode(item)
+        return msgspec.json.encode(item, enc_hook=_plain_text)
     except UnicodeError:
         raise InvalidInput("the text holds half of a Unicode surrogate pair") from None
     except (TypeError, RecursionError):
         raise InvalidInput(
             f"expected a text, or a list or dict of texts; got {item!r:.60}"
         ) from None
+
+
+def _plain_text(value: Any) -> str:
+    """For a subclass of `str`, as the elements of a NumPy array are."""
+    if not isinstance(value, str):
+        raise TypeError
+    return str(value)
 
 
 def _bytes(data: bytes) -> Tensor:

@@ -225,7 +225,7 @@ def parse_params(recipe: Recipe, given: Mapping[str, Any] | None) -> Params:
         return kind()
     for name in given.keys() - kind.__struct_fields__:
         raise InvalidInput(
-            f"unknown param {name!r}; a {recipe.task} model takes "
+            f"unknown param {name!r}; this {recipe.task} model takes "
             + ", ".join(kind.__struct_fields__)
         )
     try:

@@ -62,7 +62,7 @@ def measure(
     """Sized like the tensors that it will become, so that one speed serves both kinds of job."""
     recipe, item = recipe_for_items(definition), inputs[form]
     if form != recipe.form:
-        raise InvalidInput(f"a {recipe.task} model takes {_TAKES[recipe.form]}")
+        raise InvalidInput(f"this {recipe.task} model takes {_TAKES[recipe.form]}")
     is_bytes = isinstance(item, Tensor) and item.dtype == "uint8" and len(item.shape) == 1
     if len(inputs) > 1 or not is_bytes:
         raise InvalidInput(f"{form!r} must be a job's only input, and a vector of uint8")

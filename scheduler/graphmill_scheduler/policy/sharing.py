@@ -13,6 +13,8 @@ from graphmill_models.tensors import Digest, TensorSpec
 from graphmill_scheduler.policy import globs
 from graphmill_scheduler.policy.definitions import Upload, session_name
 
+_IF_THE_SAME = "For another model that is right, and a prefix= says so. If it is the same model,"
+
 
 class Existing(Struct, frozen=True):
     declared: Variable
@@ -96,12 +98,12 @@ def near_miss(result: Plan, existing: Mapping[str, Existing], options: GraphOpti
     if prefix := _common_prefix(new, old):
         return (
             f"this graph shares no variable with the session, because its names start with "
-            f"{prefix!r}. To share them, add it with strip_prefix={prefix!r}"
+            f"{prefix!r}. {_IF_THE_SAME} add it with strip_prefix={prefix!r}"
         )
     if prefix := _common_prefix(old, new):
         return (
             f"this graph shares no variable with the session, whose names start with {prefix!r}. "
-            f"To share them, add it with prefix={prefix!r}, or the other graph with "
+            f"{_IF_THE_SAME} add it with prefix={prefix!r}, or the other graph with "
             f"strip_prefix={prefix!r}"
         )
     return None
@@ -114,7 +116,8 @@ def _common_prefix(longer: dict[str, TensorSpec], shorter: dict[str, TensorSpec]
         for end, letter in enumerate(name)
         if letter == "." and shorter.get(name[end + 1 :]) == spec
     )
-    return prefixes.most_common(1)[0][0] if prefixes else None
+    # Unrelated models have a few names and shapes in common by chance.
+    return next((p for p, count in prefixes.most_common(1) if 2 * count >= len(shorter)), None)
 
 
 def _declare(graph: str, variable: Variable, value: Digest, options: GraphOptions) -> Variable:

@@ -143,6 +143,11 @@ def test_a_wrapped_model_is_warned_that_it_shares_nothing(stage):
     assert not stage.add("right", {"model.fc.weight": 1.0}, strip_prefix="model.").warnings
 
 
+def test_a_model_with_one_name_in_common_is_not_told_to_share(stage):
+    stage.add("one", {"norm": 1.0, "a": 1.0, "b": 1.0})
+    assert not stage.add("other", {"bert.norm": 1.0, "bert.c": 1.0}).warnings
+
+
 def test_replacing_a_graph_switches_its_weights_between_two_jobs(stage):
     stage.add("g", {"w": 1.0})
     stage.submit("g")

@@ -24,6 +24,7 @@ class QuestionCodec(WindowCodec[QuestionParams]):
     """Only the context's tokens have `offsets`, which the graph gives back beside its scores."""
 
     columns = ("answer", "score", "start", "end")
+    parts = ("question", "context")
 
     def to_inputs(self, item: Any, params: QuestionParams) -> Prepared:
         question, context = _texts(item)

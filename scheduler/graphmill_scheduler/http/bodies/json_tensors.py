@@ -23,6 +23,7 @@ from graphmill_scheduler.http.spools import Spool
 GAP = msgspec.Raw(b"\0")
 """Stands for a tensor's lists. JSON holds this byte nowhere else."""
 _STRETCH_BYTES = 8 * limits.KIB
+_RAW_KEYS = {"image", "blob", "question", "context", "query", "documents"}
 
 _Place = tuple[type, dict[str, Any], dict[str, Any]]
 """A message's class, the message, and one of its mappings from names to tensors."""
@@ -106,8 +107,7 @@ async def read(
     claim, intake = call.claim, TensorIntake(call, stow=call.caller.role != "worker")
     message = await outlines.decode(claim, body, body.size, _loads, slots)
     if isinstance(message, dict) and isinstance(items := message.get("items"), list):
-        # A text or a pair may stand for {"item": …}.
-        message["items"] = [{"item": v} if isinstance(v, str | list) else v for v in items]
+        message["items"] = [_as_item(item, message.get("invalid") == "fail") for item in items]
     for kind, owner, tensors in await claim.convert(body.size, list, _places(shape, message)):
         try:
             for name, value in tensors.items():
@@ -118,6 +118,15 @@ async def read(
             tensors.clear()
             owner["error"] = str(error)
     return await claim.convert(body.size, msgspec.convert, message, shape.cls)
+
+
+def _as_item(value: Any, fails_alone: bool) -> Any:
+    """A raw item may stand for `{"item": …}`."""
+    if value is None:
+        return {"error": "expected an item; got null"} if fails_alone else None
+    if isinstance(value, dict) and (not value or not value.keys() <= _RAW_KEYS):
+        return value
+    return {"item": value}
 
 
 def _loads(text: bytes) -> Any:

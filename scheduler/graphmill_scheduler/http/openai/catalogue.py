@@ -75,7 +75,9 @@ async def submit(
         with _by_name(call, name) as model:
             recipe = names.recipe(tx, names.find(tx, model))
         if recipe.task != task:
-            raise InvalidInput(f"this route takes a {task} model; {name!r} is for {recipe.task}")
+            raise InvalidInput(
+                f"this route takes a model for {task}; {name!r} is for {recipe.task}"
+            )
         if check:
             check(recipe)
         return submissions.submit(tx, *model, request), recipe
