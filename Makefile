@@ -16,7 +16,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 INSTALLED := $(VENV)/.installed-test
 DEMO_MODEL := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
-.PHONY: install demo test test-slow test-all test-newest-torch test-lowest test-gpu lint bench chaos fuzz
+.PHONY: install demo test test-slow test-all test-packaging test-newest-torch test-lowest test-gpu lint bench chaos fuzz
 
 install: $(INSTALLED)
 
@@ -39,6 +39,9 @@ test-slow: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(PYTEST) $(ARGS)
+
+test-packaging:
+	.ci/packaging
 
 # Installs a second torch, of several GB.
 test-newest-torch: $(INSTALLED)

@@ -258,6 +258,32 @@ def test_a_backward_pass_that_the_graph_shares_is_let_through(function):
     assert convert(with_loss(function), example=X).wrong_gradients == []
 
 
+def test_rounding_in_bf16_is_not_taken_for_another_gradient():
+    model = with_loss(lambda m, x: Double.apply(x)).bfloat16()
+    assert convert(model, example=X.bfloat16()).wrong_gradients == []
+
+
+class StraightClamp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clamp(-3, 3)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def test_a_backward_pass_that_differs_only_for_some_values_is_refused_or_warned_of():
+    model = with_loss(lambda m, x: StraightClamp.apply(x))
+    with torch.no_grad():
+        model[0].weight.fill_(0.25)
+        model[0].bias.fill_(0.1)
+    assert convert(model, example=torch.full_like(X, 4)).wrong_gradients
+    unproven = convert(model, example=X)
+    assert unproven.wrong_gradients == []
+    assert ["drops the backward of StraightClamp" in text for text in unproven.warnings] == [True]
+
+
 def cached(m, x):
     if m.table is None:
         m.table = torch.arange(4.0)
@@ -287,7 +313,7 @@ ORDINARY = {
     "tied integers": lambda: (tied(), torch.tensor([[1, 2], [3, 8]])),
     "input written": lambda: (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 2)), X),
     "not a number": lambda: (inside(lambda m, x: x.log() / (x > 0)), X),
-    "bf16": lambda: (inside(lambda m, x: Double.apply(x)).bfloat16(), X.bfloat16()),
+    "bf16": lambda: (inside(same).bfloat16(), X.bfloat16()),
     "fp16": lambda: (inside(same).half(), X.half()),
     "cache": lambda: (inside(cached, table=None), X),
     "hook": lambda: (hooked(), X),

@@ -218,7 +218,12 @@ def test_stray_quotes_in_a_csv_are_refused_until_the_user_decides(read, header, 
 
 
 @pytest.mark.parametrize(
-    "content", ['text\n"one\ntwo"\nthree\n', 'name,text\nann,"I paid\nall of 1,000"\nbob,"a, b"\n']
+    "content",
+    [
+        'text\n"one\ntwo"\nthree\n',
+        'name,text\nann,"I paid\nall of 1,000"\nbob,"a, b"\n',
+        'name,text\nann,"Hello, you\nbob,Nice, it is 13"\ncy,e\n',
+    ],
 )
 def test_cell_that_may_be_rows_is_reported(read, content):
     table = read("a.csv", content, ["text"])

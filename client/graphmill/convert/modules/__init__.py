@@ -11,7 +11,7 @@ import torch
 from graphmill.convert.modules import ones
 from graphmill.convert.modules.calls import check_calls
 from graphmill.convert.modules.examples import Arguments, arguments_of, widenings
-from graphmill.convert.modules.gradients import wrong_gradients
+from graphmill.convert.modules.gradients import check_gradients
 from graphmill.convert.modules.subjects import Candidate, Original
 from graphmill.convert.modules.tracing import trace
 from graphmill.convert.torch_internals import uncompiled
@@ -43,8 +43,8 @@ def convert_module(
             return replace(candidate.converted, warnings=notes)
         tried = arguments if candidate.accepts(arguments) else candidate.arguments
         notes += check_calls(candidate, tried)
-        wrong = wrong_gradients(candidate, tried)
-        return replace(candidate.converted, warnings=notes, wrong_gradients=wrong)
+        wrong, doubts = check_gradients(candidate, tried)
+        return replace(candidate.converted, warnings=notes + doubts, wrong_gradients=wrong)
 
 
 def _export_with_state(

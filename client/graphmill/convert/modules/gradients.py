@@ -25,42 +25,70 @@ _LOSS_SCALES = (1.0, 4096.0)
 
 _TOLERANCE = 1e-3
 
+_UNPROVEN = (
+    "an export drops {:.1000}. That changed no gradient for the example. If it can for other "
+    "values, write it with detach before you train this graph"
+)
+
 Gradients = dict[tuple[str, float], dict[str, Tensor]]
 """For each loss and scale, every parameter's gradient, folded."""
 
 
-def wrong_gradients(candidate: Candidate, example: Arguments) -> list[WrongGradients]:
-    graph, original = candidate.converted.graph, candidate.original
+def check_gradients(
+    candidate: Candidate, example: Arguments
+) -> tuple[list[WrongGradients], list[str]]:
+    """Gives the faults that it found, and warnings of what it could not rule out."""
+    graph = candidate.converted.graph
     losses = {port.name: at for at, port in enumerate(graph.signature.outputs) if port.is_number}
     floats = [v for v in graph.variables if v.kind == "parameter" and "float" in v.dtype]
     if not losses or not floats:
-        return []
-    small = varied(candidate.cut(candidate.few_rows()) or example, 0)
+        return [], []
+    few = candidate.cut(candidate.few_rows()) or example
+    small = varied(few, 0)
     # `trainable=` may name frozen parameters, but a module need not run with those unfrozen.
     everything, unfrozen = [v.name for v in floats], [v.name for v in floats if v.requires_grad]
+    eps = max(torch.finfo(getattr(torch, variable.dtype)).eps for variable in floats)
     for names, arguments in ((everything, small), (unfrozen, small), (unfrozen, example)):
-        try:
-            with original.borrowed():
-                leaves = {name: original.attribute(name) for name in names}
-                expected = _gradients(partial(original, arguments, 0), leaves, losses)
-        except Exception:
+        if (wrong := _compare(candidate, names, arguments, losses, eps)) is None:
             continue
-        try:
-            with original.borrowed():
-                variables = candidate.variables()
-                run = partial(candidate.runner(variables), arguments, 0)
-                got = _gradients(run, {name: variables[name] for name in names}, losses)
-        except Exception as error:
-            failure = f"its backward pass fails where the module's does not ({error!s:.200})"
-            reason = _explained(_Suspects(candidate, names).find(arguments), failure)
-            return [WrongGradients(loss, names, reason) for loss in losses]
-        eps = max(torch.finfo(getattr(torch, variable.dtype)).eps for variable in floats)
-        wrong = {loss: _differing(got, expected, loss, eps) for loss in losses}
-        if not any(wrong.values()):
-            break
-        reason = _explained(_Suspects(candidate, names).find(arguments))
-        return [WrongGradients(loss, names, reason) for loss, names in wrong.items() if names]
-    return []
+        if wrong or not (suspects := _Suspects(candidate, names).find(arguments)):
+            return wrong, []
+        # A clamp with a straight-through gradient, say, differs only for larger values.
+        if wrong := _compare(candidate, names, few, losses, eps):
+            return wrong, []
+        return [], [_UNPROVEN.format(" and ".join(suspects[:3]))]
+    return [], []
+
+
+def _compare(
+    candidate: Candidate,
+    names: list[str],
+    arguments: Arguments,
+    losses: Mapping[str, int],
+    eps: float,
+) -> list[WrongGradients] | None:
+    """None if the module itself has no gradients for these arguments."""
+    original = candidate.original
+    try:
+        with original.borrowed():
+            leaves = {name: original.attribute(name) for name in names}
+            expected = _gradients(partial(original, arguments, 0), leaves, losses)
+    except Exception:
+        return None
+    try:
+        with original.borrowed():
+            variables = candidate.variables()
+            run = partial(candidate.runner(variables), arguments, 0)
+            got = _gradients(run, {name: variables[name] for name in names}, losses)
+    except Exception as error:
+        failure = f"its backward pass fails where the module's does not ({error!s:.200})"
+        reason = _explained(_Suspects(candidate, names).find(arguments), failure)
+        return [WrongGradients(loss, names, reason) for loss in losses]
+    wrong = {loss: _differing(got, expected, loss, eps) for loss in losses}
+    if not any(wrong.values()):
+        return []
+    reason = _explained(_Suspects(candidate, names).find(arguments))
+    return [WrongGradients(loss, names, reason) for loss, names in wrong.items() if names]
 
 
 def _gradients(

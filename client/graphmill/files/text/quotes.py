@@ -19,7 +19,7 @@ Sign = Literal["needed", "optional", "bare", "broken", "rows", "numbered rows", 
 
 They are `needed` for a cell that could not be written without them, and `optional` around any
 other. They are `bare` in the middle of a cell, and `broken` if they do not parse. What they enclose
-may look like `rows` or even `numbered rows`. A lone column cannot show that, and has only `lines`.
+may look like `rows` or even `numbered rows`. In doubt, as in a lone column, it is only `lines`.
 """
 
 
@@ -102,7 +102,10 @@ def _sign_of_rows(rows: list[list[str]], layout: Layout) -> Sign:
         fits = layout.header.width <= len(cells) <= len(layout.header.cells)
         return fits and alike and (layout.spaced or not prose)
 
-    return "rows" if is_row(first) and 2 * sum(map(is_row, others)) > len(others) else "needed"
+    if is_row(first) and 2 * sum(map(is_row, others)) > len(others):
+        return "rows"
+    # Rows whose texts have commas of their own are too wide, but they still begin as rows.
+    return "lines" if all(is_row(cells[: layout.header.width]) for cells in rows) else "needed"
 
 
 def _counts_up(cells: tuple[str, ...]) -> bool:
