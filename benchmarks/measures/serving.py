@@ -1,6 +1,5 @@
 """Embeddings of raw text, one HTTP request a text, beside servers that were made for that."""
 
-import os
 from functools import partial
 from time import perf_counter
 
@@ -18,11 +17,8 @@ OURS, LIMIT = "Graphmill", "`encode` of a whole round, in one process"
 
 def serving(plan: Plan) -> Findings:
     texts = Texts(plan)
-    rows = (
-        {"Infinity": int(os.environ.get("RI", 8)), "Mosec": int(os.environ.get("RM", 16))}
-        if plan.device == "cpu"
-        else {"Infinity": 32, "Mosec": 64}
-    )
+    # On a CPU, these did best among 4, 8, 16 and 32 rows at once.
+    rows = {"Infinity": 16, "Mosec": 8} if plan.device == "cpu" else {"Infinity": 32, "Mosec": 64}
 
     def in_process(jobs: list[str]) -> Lap:
         began = perf_counter()
