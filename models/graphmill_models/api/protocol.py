@@ -158,6 +158,8 @@ class Report(Struct, omit_defaults=True):
     """The device time that the jobs took, without loading and building, and the time to encode."""
     loading: float = 0.0
     """The seconds spent loading variables, replaying the log and building."""
+    transfers: float = 0.0
+    """The seconds spent fetching inputs and storing outputs, which take a slot but no device."""
     written: list[str] | None = None
     """From a build that succeeded: the session's variables that the graph writes."""
     notice: str | None = None

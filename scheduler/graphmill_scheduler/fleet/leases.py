@@ -11,7 +11,7 @@ from graphmill_scheduler.fleet import tasks
 from graphmill_scheduler.jobs import endings, pins, results, transitions
 from graphmill_scheduler.policy import slices
 from graphmill_scheduler.policy.batching import Waiting
-from graphmill_scheduler.policy.placement import Assignment, may_serve
+from graphmill_scheduler.policy.placement import SLOTS, Assignment, may_serve
 from graphmill_scheduler.policy.slices import Slice
 
 CREDIT_SECONDS = 1.0
@@ -67,19 +67,21 @@ def grant_checkpoint(tx: Transaction, session: Session, worker: str, alone: bool
     _send(tx, task, small=True)
 
 
-def close(tx: Transaction, task: Task, seconds: float) -> list[Job]:
+def close(tx: Transaction, task: Task, seconds: float, transfers: float = 0.0) -> list[Job]:
     """Ends a lease, charges its tenant, and gives those of its jobs that are still running."""
-    settle(tx, task, seconds)
+    settle(tx, task, seconds, transfers)
     tx.changed_sessions.add(task.session)
     return [job for job in results.jobs(tx, task.numbers) if job.status == "running"]
 
 
-def settle(tx: Transaction, task: Task, seconds: float) -> None:
+def settle(tx: Transaction, task: Task, seconds: float, transfers: float = 0.0) -> None:
     """Ends a lease and charges its tenant, leaving its jobs as they are."""
     tx.delete(task)
     tenant = tx.need(Tenant, tx.need(Session, task.session).tenant)
     if tx.need(Worker, task.worker).tenant is None:
-        tenant.used += (seconds - task.estimate) / tenant.weight
+        # Tasks that mostly move bytes could otherwise keep every slot, at next to no charge.
+        taken = max(seconds, transfers / SLOTS)
+        tenant.used += (taken - task.estimate) / tenant.weight
     tenant.device_seconds += seconds
 
 

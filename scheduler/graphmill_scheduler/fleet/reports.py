@@ -37,7 +37,7 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     session, holder = tx.need(Session, task.session), tx.need(Worker, worker)
     if holder.tenant:
         report = _with_possible_times(report, tx.now - task.leased_at)
-    running = leases.close(tx, task, report.seconds + report.loading)
+    running = leases.close(tx, task, report.seconds + report.loading, report.transfers)
     holder.misses = 0
     if held := leases.slices_of(holder.slices):
         holder.slices = pack(slices.after_task(held, session.id, report.loading, tx.now))

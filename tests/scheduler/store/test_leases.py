@@ -5,7 +5,7 @@ import pytest
 from graphmill_models import limits
 from graphmill_models.api.fleet import SetTenant
 from graphmill_models.api.jobs import Item, Submit
-from graphmill_models.api.protocol import Context, ContextKey, Registration
+from graphmill_models.api.protocol import Context, ContextKey, Outcome, Registration, Report
 from graphmill_models.errors import Conflict, NotFound
 from graphmill_scheduler.commands import deletion, graphs
 from graphmill_scheduler.fleet import workers
@@ -156,6 +156,28 @@ def test_a_job_says_when_no_worker_fits(stage, worker):
     roomy = stage.join("cuda:1", "sm_90")
     stage.play()
     assert stage.info(job).worker == roomy
+
+
+def test_tasks_that_only_move_bytes_do_not_keep_both_slots(stage):
+    stage.add("g")
+    stage.join()
+    stage.submit("g")
+    stage.play()
+    hog = Stage(stage.database, "hog").open()
+    hog._publish = stage._publish
+    hog.add("g")
+    hog.build("g")
+    stage.play()
+    stage.submit("g")
+    stage.finish(*stage.take(), seconds=0.9)
+    submit_many(hog, 20)
+    stage.submit("g")
+    before = 0
+    while (leased := stage.take())[1].tenant == "hog":
+        outcomes = [Outcome(work.id, "succeeded") for work in leased[1].jobs]
+        stage.report(*leased, Report(outcomes, seconds=0.001, transfers=1.0))
+        before += 1
+    assert before <= 3
 
 
 def test_device_time_follows_the_weights_however_early_one_tenant_flooded(stage):

@@ -47,6 +47,7 @@ def combined(parts: Iterable[Report]) -> Report:
         whole.outcomes += part.outcomes
         whole.seconds += part.seconds
         whole.loading += part.loading
+        whole.transfers += part.transfers
         whole.notice = whole.notice or part.notice
         whole.handed_back |= part.handed_back
         whole.drift = whole.drift or part.drift

@@ -1,5 +1,6 @@
 """A task's first and last transfers: fetching inputs, and storing outputs. Neither takes a lock."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -50,7 +51,7 @@ class Fetcher:
         self._read: dict[Tensor, torch.Tensor] = {}
 
     def fetch(self, works: Sequence[Work]) -> Fetched:
-        jobs, report = [], Report()
+        jobs, report, began = [], Report(), time.monotonic()
         for work in works:
             try:
                 _check_room(work)
@@ -60,7 +61,7 @@ class Fetcher:
             except DamagedBlob as error:
                 report.damaged.append(error.digest)
                 report.outcomes.append(Outcome(work.id, "failed", error=error.failure()))
-        return Fetched(jobs, report)
+        return Fetched(jobs, replace(report, transfers=time.monotonic() - began))
 
     def job(self, work: Work) -> Job:
         for tensor in work.inputs.values():
@@ -136,7 +137,7 @@ class Outbox:
 
     def add(self, report: Report) -> None:
         """A job whose outputs the scheduler refuses fails."""
-        stored = []
+        stored, began = [], time.monotonic()
         for outcome in [] if report.replay_error else report.outcomes:
             try:
                 self._upload(outcome.id, outcome.outputs)
@@ -152,7 +153,8 @@ class Outbox:
                 if self._task.writes:
                     # The later writes built on this one. With no outcome, they are queued again.
                     break
-        self._parts.append(replace(report, outcomes=stored))
+        transfers = report.transfers + time.monotonic() - began
+        self._parts.append(replace(report, outcomes=stored, transfers=transfers))
 
     def _upload(self, job: int, tensors: Tensors) -> None:
         """Replaces what may not stay inline with a blob."""
