@@ -41,7 +41,8 @@ def open_recipe(recipe: Recipe, download: Download | None = None) -> Codec[Any]:
 
 def load_processor(repository: Repository) -> Any:
     installed("transformers")
-    from transformers import AutoImageProcessor
+    # Before transformers 5.18, the name at its top level asks for torchvision, which is not used.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     return repository.pretrained(AutoImageProcessor, backend="pil")
 
