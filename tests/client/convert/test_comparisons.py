@@ -317,6 +317,7 @@ ORDINARY = {
     "fp16": lambda: (inside(same).half(), X.half()),
     "cache": lambda: (inside(cached, table=None), X),
     "hook": lambda: (hooked(), X),
+    "traced layer": lambda: (torch.jit.trace(nn.Sequential(nn.Linear(4, 2), nn.Tanh()), X), X),
     "spectral norm": lambda: (nn.utils.spectral_norm(nn.Linear(4, 2)), X),
 }
 

@@ -238,7 +238,8 @@ def _entries(container: Any) -> dict[Any, Any]:
         return {}
     if isinstance(container, set):
         return {item: item for item in container}
-    return dict(container.items() if isinstance(container, dict) else enumerate(container))
+    # A traced layer's tables have items, but are no dicts.
+    return dict(container.items() if hasattr(container, "items") else enumerate(container))
 
 
 def _refill(container: Any, entries: dict[Any, Any]) -> None:
