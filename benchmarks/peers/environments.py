@@ -17,7 +17,7 @@ REQUIREMENTS = {
     "infinity": [
         "infinity-emb[server]==0.0.78",
         "transformers==4.48.3",  # The last that its BetterTransformer takes.
-        "pyarrow<21",  # It holds NumPy below 2, which the newest pyarrow refuses.
+        "pyarrow<21",  # Infinity holds NumPy below 2, which the newest pyarrow refuses.
         *("onnxruntime", "onnx", "datasets", "scikit-learn"),
     ],
     "litserve": ["litserve==0.2.19"],

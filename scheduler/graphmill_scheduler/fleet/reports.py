@@ -36,7 +36,7 @@ def accept(tx: Transaction, worker: str, number: int, report: Report) -> bool:
     tx.past_refusing()
     session, holder = tx.need(Session, task.session), tx.need(Worker, worker)
     if holder.tenant:
-        report = _with_possible_times(report, tx.now - task.leased_at)
+        report = _with_possible_times(report, leases.seconds_held(tx, task))
     running = leases.close(tx, task, report.seconds + report.loading, report.transfers)
     holder.misses = 0
     if held := leases.slices_of(holder.slices):

@@ -152,7 +152,9 @@ def place(snapshot: Snapshot) -> list[Assignment]:
 
 def _turn(share: Share, waiting: Collection[Share]) -> float:
     """However much a killer is owed, those who have waited through its restart go before it."""
-    held_up = [other for other in waiting if other.served < share.served] if share.debt else []
+    if not share.debt:
+        return share.used
+    held_up = (other for other in waiting if other.served < share.served)
     behind = (math.nextafter(other.used + other.debt, math.inf) for other in held_up)
     return max([share.used + share.debt, *behind])
 

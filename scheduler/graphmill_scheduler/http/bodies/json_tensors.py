@@ -124,9 +124,8 @@ def _as_item(value: Any, fails_alone: bool) -> Any:
     """A raw item may stand for `{"item": …}`."""
     if value is None:
         return {"error": "expected an item; got null"} if fails_alone else None
-    if isinstance(value, dict) and (not value or not value.keys() <= _RAW_KEYS):
-        return value
-    return {"item": value}
+    is_raw = not isinstance(value, dict) or (value and value.keys() <= _RAW_KEYS)
+    return {"item": value} if is_raw else value
 
 
 def _loads(text: bytes) -> Any:
