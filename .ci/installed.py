@@ -7,6 +7,15 @@ from pathlib import Path
 
 EXTRAS = {
     "graphmill.hf.exports": "hf",
+    "graphmill.hf.generation_settings": "hf",
+    "graphmill.hf.generators": "hf",
+    "graphmill.hf.served": "hf",
+    "graphmill.hf.steps": "hf",
+    "graphmill.tuning.classifiers": "hf",
+    "graphmill.tuning.datasets": "hf",
+    "graphmill.tuning.models": "hf",
+    "graphmill.tuning.plans": "hf",
+    "graphmill.tuning.uploads": "hf",
     "graphmill.files.parquet": "parquet",
     "graphmill_scheduler.storage.buckets": "s3",
     "graphmill_scheduler.monitoring.traces": "otel",

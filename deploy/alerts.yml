@@ -18,6 +18,29 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot read its database, and accepts no job."
 
+      - alert: GraphmillBrokerDown
+        expr: graphmill_broker_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach the broker, so jobs do not start."
+
+      - alert: GraphmillBlobsDown
+        expr: graphmill_blobs_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read the blob store."
+
+      - alert: GraphmillJobsFitNoWorker
+        expr: |
+          max(graphmill_unfit_jobs) > 0
+          and sum(graphmill_workers{state="active"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} jobs fit no active worker. The dashboard says why."
+
       - alert: GraphmillNoWorker
         expr: |
           max(graphmill_jobs{state="queued"}) > 0

@@ -11,7 +11,9 @@ import tempfile
 import time
 import uuid
 from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import psycopg
@@ -45,6 +47,15 @@ def require(found, what):
 def tool(name):
     """A program that `.ci/run` installs from conda-forge, or else one on PATH."""
     return require(shutil.which(name, path=TOOLS) or shutil.which(name), name)
+
+
+def status_of(url):
+    """The status that a probe gets, or None while nothing answers."""
+    parts = urlsplit(url)
+    with suppress(OSError), closing(HTTPConnection(parts.netloc, timeout=5)) as connection:
+        connection.request("GET", parts.path)
+        return connection.getresponse().status
+    return None
 
 
 def spare_port():
@@ -190,7 +201,7 @@ def postgres_programs():
 class Postgres(Service):
     """Its files are outside pytest's folders, which only their owner may enter."""
 
-    def __init__(self):
+    def __init__(self, syncs=False):
         initdb = postgres_programs() / "initdb"
         self.folder, self.port = Path(tempfile.mkdtemp(prefix="graphmill-pg-")), spare_port()
         options = {"cwd": self.folder}
@@ -200,7 +211,7 @@ class Postgres(Service):
         setup = [initdb, "-D", "data", "-U", "graphmill", "-A", "trust", "-E", "UTF8", "--no-sync"]
         subprocess.run([*setup, "--no-locale"], check=True, stdout=subprocess.DEVNULL, **options)
         # With -F it survives its own death but not the machine's, which no test causes.
-        command = [initdb.with_name("postgres"), "-D", "data", "-F", "-k", ""]
+        command = [initdb.with_name("postgres"), "-D", "data", "-k", "", *([] if syncs else ["-F"])]
         command += ["-h", "127.0.0.1", "-p", self.port]
         super().__init__(command, self.folder / "postgres.log", self._answers, **options)
 

@@ -45,11 +45,14 @@ __all__ = [
     "Session",
     "Status",
     "TensorSpec",
+    "Tuning",
     "Unauthorized",
     "Unavailable",
     "connect",
     "connect_async",
     "local",
+    "start_training",
+    "train",
 ]
 
 if _TYPE_CHECKING:
@@ -60,6 +63,8 @@ if _TYPE_CHECKING:
     from graphmill.api.jobs import AsyncJob
     from graphmill.api.sessions import AsyncSession
     from graphmill.requests.items import Item
+    from graphmill.tuning.commands import start_training, train
+    from graphmill.tuning.runs import Tuning
 
     __version__: str
 else:
@@ -72,6 +77,9 @@ else:
         "AsyncJob": "api.jobs",
         "AsyncSession": "api.sessions",
         "Item": "requests.items",
+        "Tuning": "tuning.runs",
+        "start_training": "tuning.commands",
+        "train": "tuning.commands",
     }
 
     def __getattr__(name: str) -> object:

@@ -31,6 +31,14 @@ class Timings(Struct, frozen=True, gc=False):
     copy_out: float = 0.0
 
 
+class Update(Struct, frozen=True, gc=False):
+    """What an optimiser was given for one update of the weights."""
+
+    lr: float
+    gradient_norm: float | None
+    """Before clipping. None unless an option of the graph needs it."""
+
+
 class NodeTime(Struct, frozen=True):
     """One node of a profile. `start` counts seconds from the first node's."""
 

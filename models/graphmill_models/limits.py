@@ -27,7 +27,11 @@ ITEM_TOKENS = 2**19
 """In all of those rows, with their padding."""
 IMAGE_BYTES = 32 * MIB
 IMAGE_PIXELS = 2**26
+AUDIO_BYTES = 2 * GIB
+AUDIO_HOURS = 24
 PARAMS_BYTES = 16 * KIB
+UPLOAD_BYTES = 512 * MIB
+"""A file in a form, as OpenAI's routes take one."""
 CODEC_FILE_BYTES = 256 * MIB
 
 GRAPH_BYTES = 256 * MIB

@@ -13,6 +13,9 @@ from typing import Literal
 LogFormat = Literal["text", "json"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
+ON_CPU_INSTEAD = "this box has NVIDIA's driver, but jobs will run on the CPU"
+"""How that warning begins. A launcher that sends the log to a file repeats it to its user."""
+
 # A password may hold `/` and `@`. Its bound keeps the search linear in a user's text.
 _IN_LOGIN = re.compile(r"(://[^:/\s]*:)\S{0,4096}(?=@)")
 _IN_QUERY = re.compile(r"(password=|client_secret=|scram_(?:client|server)_key=)[^&\s]*", re.I)

@@ -19,6 +19,8 @@ Priority = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Rate = Annotated[float, Meta(ge=0, le=1e10)]
 Layout = Literal["contiguous", "channels_last"]
+HeldLayout = Literal[Layout, "packed", "packed_transposed"]
+"""A packed matrix is held as the processor's kernel for linear layers reads it fastest."""
 Precision = Literal["exact", "bf16", "fp16"]
 
 PRECISION_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
@@ -69,12 +71,17 @@ class GraphOptions(Options, frozen=True, kw_only=True):
     trainable: tuple[Text, ...] | None = None
     clip_norm: Annotated[float, Meta(gt=0)] | None = None
     accumulate: Count | None = None
+    loss_scale: bool | Annotated[float, Meta(gt=0, le=2**60)] | None = None
+    recompute: tuple[Text, ...] | None = None
+    outputs: Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
+    stop_on_failure: bool | None = None
 
 
 class SessionOptions(GraphOptions, frozen=True, kw_only=True):
     device: Name | None = None
     max_format_changes: Annotated[int, Meta(ge=0, le=1000)] | None = None
     checkpoint_every: Count | None = None
+    deterministic: bool | None = None
 
 
 DEFAULTS = SessionOptions(
@@ -86,13 +93,15 @@ DEFAULTS = SessionOptions(
     device="any",
     max_format_changes=1,
     checkpoint_every=500,
+    deterministic=False,
 )
 
 OptionsT = TypeVar("OptionsT", bound=Options)
-_LISTS = ("tags", "summary", "trainable")
+StructT = TypeVar("StructT", bound=Struct)
+_LISTS = ("tags", "summary", "trainable", "recompute", "outputs")
 
 
-def parse(kind: type[OptionsT], given: Mapping[str, Any]) -> OptionsT:
+def parse(kind: type[StructT], given: Mapping[str, Any]) -> StructT:
     """Checks a user's keyword arguments. One string may stand for a list of one."""
     known = kind.__struct_fields__
     for name in given.keys() - known:

@@ -20,6 +20,7 @@ from graphmill_models.patterns import in_words
 DEFAULT_PORT = 8470
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
 DEFAULT_PREFIX = "graphmill:"
+EVERY_GPU = "gpus"
 
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
@@ -56,6 +57,13 @@ def parse_devices(text: str) -> list[str]:
     return ["cuda:0" if name == "cuda" else name for name in devices]
 
 
+def parse_address(what: str, text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", text)
+    if not match or not 0 < int(match[3]) < 65536:
+        raise InvalidInput(f"{what} is a host and a port, such as 127.0.0.1:8472; got {text!r}")
+    return match[1] or match[2], int(match[3])
+
+
 class Settings(Struct, kw_only=True, frozen=True):
     token: str | None = None
     log_format: LogFormat = "text"
@@ -80,11 +88,16 @@ class Settings(Struct, kw_only=True, frozen=True):
         }
 
     def __repr__(self) -> str:
-        shown = msgspec.structs.asdict(self) | {"token": self.token and "***"}
+        shown = {
+            name: value and "***" if name.endswith("token") else value
+            for name, value in msgspec.structs.asdict(self).items()
+        }
         return redact(f"{type(self).__name__}({shown})")
 
 
 class SchedulerSettings(Settings, kw_only=True, frozen=True):
+    worker_token: str | None = None
+    """A shared worker's token. Unlike a stored one, it exists before the fleet's first start."""
     home: Path = field(default_factory=default_home)
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = DEFAULT_PORT
@@ -107,10 +120,18 @@ class SchedulerSettings(Settings, kw_only=True, frozen=True):
                 "GRAPHMILL_LEASE_SECONDS must be at least twice GRAPHMILL_HEARTBEAT_SECONDS; "
                 f"got {self.lease_seconds:g} and {self.heartbeat_seconds:g}"
             )
-        if self.token and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", self.token):
+        for name, token in (("token", self.token), ("worker_token", self.worker_token)):
+            if token and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", token):
+                raise InvalidInput(
+                    f"{_variable(name)} must be printable ASCII with no space or newline at its "
+                    "ends, or no caller could send it"
+                )
+        if self.worker_token and not self.token:
+            raise InvalidInput("GRAPHMILL_WORKER_TOKEN is set, so GRAPHMILL_TOKEN must be too")
+        if self.worker_token and self.worker_token == self.token:
             raise InvalidInput(
-                "GRAPHMILL_TOKEN must be printable ASCII with no space or newline at its ends, "
-                "or no caller could send it"
+                "GRAPHMILL_WORKER_TOKEN must differ from GRAPHMILL_TOKEN, "
+                "or every worker would be an operator"
             )
         if self.tls_key and not self.tls_cert:
             raise InvalidInput("GRAPHMILL_TLS_KEY is set, so GRAPHMILL_TLS_CERT must be too")
@@ -136,20 +157,23 @@ class SchedulerSettings(Settings, kw_only=True, frozen=True):
 class WorkerSettings(Settings, kw_only=True, frozen=True):
     url: str = DEFAULT_URL
     devices: str | None = None
-    """Without any, every GPU, or else one CPU worker."""
+    """Without any, every GPU, or else one CPU worker. `gpus` is every GPU, or else a refusal."""
     memory: str | None = None
     cache: Path = field(default_factory=default_cache)
     cache_size: str = "50GiB"
     drain_seconds: Seconds = 60.0
     """How long a worker that was asked to stop waits for its work to be finished and saved."""
+    probes: str | None = None
+    """Where the supervisor answers `/healthz` and `/readyz`, as `HOST:PORT`."""
 
     def __post_init__(self) -> None:
         # Bad text is refused where it is given, and not by a child process later.
-        _ = self.device_names, self.memory_bytes, self.cache_bytes
+        _ = self.device_names, self.memory_bytes, self.cache_bytes, self.probe_address
 
     @property
     def device_names(self) -> list[str] | None:
-        return parse_devices(self.devices) if self.devices else None
+        """None if they are yet to be found."""
+        return parse_devices(self.devices) if self.devices and self.devices != EVERY_GPU else None
 
     @property
     def memory_bytes(self) -> int | None:
@@ -158,6 +182,10 @@ class WorkerSettings(Settings, kw_only=True, frozen=True):
     @property
     def cache_bytes(self) -> int:
         return parse_size("a worker's cache size", self.cache_size)
+
+    @property
+    def probe_address(self) -> tuple[str, int] | None:
+        return parse_address("GRAPHMILL_PROBES", self.probes) if self.probes else None
 
 
 def _variable(name: str) -> str:

@@ -20,7 +20,8 @@ def main() -> int:
 
     try:
         settings = SchedulerSettings.from_environment()
-        logs.configure(settings.log_format, settings.log_level, [settings.token])
+        tokens = [settings.token, settings.worker_token]
+        logs.configure(settings.log_format, settings.log_level, tokens)
         # The home or the blobs' folder may exist already, and be open to other users.
         os.umask(0o077)
         _allow_many_connections()

@@ -24,12 +24,14 @@ from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.notices import Notices
 from graphmill_scheduler.pipeline.outbox import Outbox
 from graphmill_scheduler.pipeline.polls import WorkerPolls
+from graphmill_scheduler.pipeline.pulses import Pulses
 from graphmill_scheduler.pipeline.sweeps import Sweeper
 from graphmill_scheduler.pipeline.waiters import Waiters
+from graphmill_scheduler.storage.meter import Meter
 from graphmill_scheduler.storage.objects import open_objects
 from graphmill_scheduler.storage.tickets import Tickets
 from graphmill_scheduler.storage.transfers import Blobs
-from graphmill_scheduler.tenants import tenants
+from graphmill_scheduler.tenants import tokens
 
 log = logging.getLogger(__name__)
 
@@ -69,18 +71,32 @@ async def _services(settings: SchedulerSettings) -> AsyncIterator[Services]:
         tickets = Tickets(commits, objects, blobs)
         stack.push_async_callback(tickets.close)
         commits.listeners.append(blobs.on_commit)
-        monitor = stack.enter_context(closing(Monitor(commits, settings.otel_endpoint)))
-        stored_tokens = await commits.read(tenants.any_token)
-        authenticator = Authenticator(commits, settings.token, stored_tokens)
+        monitor = stack.enter_context(
+            closing(Monitor(commits, settings, blobs.checker.require_mark))
+        )
+        stored_tokens = await commits.read(tokens.any_stored)
+        authenticator = Authenticator(commits, settings.token, settings.worker_token, stored_tokens)
         waiters, polls = Waiters(commits), WorkerPolls()
+        pulses = Pulses(commits, settings.heartbeat_seconds)
         listeners = (authenticator, waiters, polls)
         commits.listeners += [listener.on_commit for listener in listeners]
         stack.enter_context(closing(Notices(database, *(each.on_notice for each in listeners))))
-        for routine in (Sweeper(commits, settings).run(), authenticator.watch()):
+        sweeper, meter = Sweeper(commits, pulses, settings), Meter(commits)
+        for routine in (sweeper.run(), meter.run(), authenticator.watch()):
             stack.callback(asyncio.create_task(routine).cancel)
         statistics = InferenceStatistics(commits)
         yield Services(
-            settings, commits, waiters, polls, blobs, tickets, authenticator, statistics, monitor
+            settings,
+            commits,
+            waiters,
+            polls,
+            pulses,
+            blobs,
+            tickets,
+            authenticator,
+            statistics,
+            monitor,
+            meter,
         )
 
 

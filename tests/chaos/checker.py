@@ -30,6 +30,8 @@ def check(ledger):
         _check_endings(session, account.records, statuses, verdict)
         if account.records[0].graph == "score":
             _check_scores(session, account.records, verdict)
+        elif account.records[0].graph == "generate":
+            _check_answers(session, account.records, verdict)
         else:
             _check_training(session, account, verdict)
     return verdict
@@ -80,6 +82,22 @@ def _check_scores(session, records, verdict):
                 expected = model(*models.tensors(record.inputs)).numpy()
             if not _close(record.output, expected):
                 verdict.wrong.append(f"{session}[{index}] is not PyTorch's answer")
+
+
+def _check_answers(session, records, verdict):
+    """Each token must be the model's likeliest after those before it, or within a near tie."""
+    _, model, tokenizer = models.talker()
+    for index, record in enumerate(records):
+        if record.status != "succeeded":
+            continue
+        prompt, tokens = tokenizer(*record.inputs).input_ids, record.output["tokens"]
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        if (logits.amax(1) - logits[range(len(tokens)), tokens]).max() > 1e-4:
+            verdict.wrong.append(f"{session}[{index}] is not PyTorch's answer")
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        if not record.streamed == record.output["text"] == text:
+            verdict.wrong.append(f"the stream of {session}[{index}] is not its answer's text")
 
 
 def _check_training(session, account, verdict):

@@ -97,8 +97,39 @@ class Training:
         return Record(graph, models.examples(self.rng, bad), bad, seed)
 
 
+class Generating:
+    """It follows each answer as it is written."""
+
+    def __init__(self, session, rng, count):
+        self.graph, self.rng = session.add_graph("generate", models.talker()[0]), rng
+        bad = rng.random(count) < BAD
+        self.account = Account([Record("generate", models.prompt(rng, b), b) for b in bad.tolist()])
+
+    def run(self, pace):
+        with ThreadPoolExecutor(8) as followers:
+            streams = []
+            for record in (r for burst in pace.bursts(self.account.records) for r in burst):
+                params = {"max_tokens": int(self.rng.integers(1, 200))}
+                job = self.graph.submit(*record.inputs, params=params)
+                record.id = job.id
+                streams.append(followers.submit(self._follow, record, job))
+                if self.rng.random() < CANCELLED:
+                    record.cancelled = job.cancel()
+            for stream in streams:
+                stream.result()
+
+    def _follow(self, record, job):
+        try:
+            for text in job.follow():
+                record.streamed += text
+            record.status, record.output = "succeeded", job.result()
+        except (graphmill.JobFailed, graphmill.JobCancelled) as error:
+            _note(record, error)
+
+
 MIX = {
-    "map": (Mapping, 0.55),
+    "generate": (Generating, 0.02),
+    "map": (Mapping, 0.53),
     "group": (Grouping, 0.30),
     "submit": (Submitting, 0.07),
     "train-a": (Training, 0.04),

@@ -18,7 +18,8 @@ class Record:
     cancelled: bool | None = None
     """The answer to `cancel`, if that was called."""
     status: str | None = None
-    output: np.ndarray | None = None
+    output: np.ndarray | dict | None = None
+    streamed: str = ""
 
 
 @dataclass

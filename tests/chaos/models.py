@@ -1,10 +1,17 @@
 """The models of a chaos run, their inputs, and what plain PyTorch makes of them."""
 
-from functools import cache
+import os
+import tempfile
+from dataclasses import replace
+from functools import cache, partial
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import nn
+
+from graphmill import hf
+from tests.generators import original, save_generator
 
 WORDS, FEATURES, CLASSES, ROWS = 1000, 12, 3, 8
 OPTIMIZER = {"name": "AdamW", "lr": 0.01}
@@ -93,6 +100,29 @@ def accumulation():
     weight, x = model.total.clone(), torch.rand(20_000)
     values = {"weight": weight, "input": x, "output": model(x), "variable": model.total}
     return {name: value.numpy() for name, value in values.items()}
+
+
+@cache
+def talker():
+    """Its export, and transformers' model and tokenizer."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, GRAPHMILL_CACHE=folder),
+    ):
+        saved = save_generator(f"{folder}/model")
+        model = hf.load(saved)
+        weights = {name: bytes(read()) for name, read in model.converted.weights.items()}
+        in_memory = {name: partial(memoryview, data) for name, data in weights.items()}
+        return replace(model, converted=replace(model.converted, weights=in_memory)), *original(
+            saved
+        )
+
+
+def prompt(rng, bad=False):
+    """Many begin alike. A bad one is too long, which only a worker can tell."""
+    return (
+        "Dear all, as you know: " * rng.integers(3) + str(rng.integers(10**6)) + "x" * 300 * bad,
+    )
 
 
 def add_learner(session):

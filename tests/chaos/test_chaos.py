@@ -10,7 +10,6 @@ import pytest
 from tests.chaos import faults
 from tests.chaos.checker import Verdict, check
 from tests.chaos.runs import Run
-from tests.services import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +52,16 @@ def test_checker_finds_answers_that_changed_places(ledger):
     assert len(check(ledger).wrong) == 4
 
 
+def test_checker_finds_a_stream_that_repeated_itself_and_a_token_that_was_skipped(ledger):
+    first, second, *_ = (
+        r for r in succeeded(ledger, "generate", "generate") if len(r.streamed) > 9
+    )
+    first.streamed += first.streamed[-1]
+    assert len(check(ledger).wrong) == 1
+    del second.output["tokens"][0]
+    assert "is not PyTorch's answer" in "".join(check(ledger).wrong)
+
+
 def test_checker_finds_a_step_that_took_effect_although_it_was_cancelled(ledger):
     last = succeeded(ledger, "train-a", "train")[-1]
     last.status, last.cancelled = "cancelled", True
@@ -78,18 +87,8 @@ def test_checker_fails_a_scheduler_that_trusts_stored_blobs(tmp_path):
     assert verdict.unmended
 
 
-def test_checker_fails_a_scheduler_without_fencing(tmp_path, monkeypatch):
-    """One box is cut off, so the other takes up every session. Then that one reports late."""
-    shares = iter([300, 600])
-
-    def cut_off_until_done_elsewhere(box, _):
-        share = next(shares)
-        with box.relay.partition():
-            wait_until(lambda: len({ending.id for ending in run.ledger.feed}) >= share)
-        box.wait_ready()
-
-    monkeypatch.setitem(faults.KINDS, "cut", faults.Kind("box", cut_off_until_done_elsewhere, 1))
-    run = Run(1, 600, [faults.Fault("cut", 0, 0, box) for box in (0, 1)], overlap=False)
+def test_checker_fails_a_scheduler_without_fencing(tmp_path):
+    run = Run(1, 600, [])
     unfenced = [sys.executable, "-P", str(Path(__file__).with_name("unfenced.py"))]
     verdict = check(run.perform(tmp_path, 2, unfenced).ledger)
     assert verdict.errors == []

@@ -21,7 +21,7 @@ import safetensors.torch
 import torch
 
 import graphmill
-from tests import pretrained
+from tests import generators, pretrained
 from tests.cluster import DEVICE, wait_until
 from tests.manual import models
 from tests.manual.models import Classifier, WithLoss, labelled, text_program, tokens
@@ -118,18 +118,50 @@ def _(page):
     assert_close(graph.run(inputs)["logits"], page.model(**inputs)["logits"])
 
 
-@around("http.md#embeddings-and-reranking")
-def _(page):
+def deploy_embedder(page):
+    """Returns the vectors of the two texts that the pages use."""
     from sentence_transformers import SentenceTransformer
 
     from tests.client.hf.tiny import save_bert
 
-    page.embedder = SentenceTransformer(save_bert("bert", "BertModel"))
-    page.embedder.save("embedder")
+    embedder = SentenceTransformer(save_bert("bert", "BertModel"))
+    embedder.save("embedder")
     page.client.session("demo").add_graph("embed", "hf:./embedder", compile="never")
+    return embedder.encode(["Superb.", "Dull."])
+
+
+@around("openai.md#embeddings-and-reranking")
+def _(page):
+    vectors = deploy_embedder(page)
     yield
-    page.api.close()
-    np.testing.assert_allclose(page.vectors, page.embedder.encode(["Superb.", "Dull."]), atol=1e-4)
+    np.testing.assert_allclose(page.vectors, vectors, atol=1e-4)
+
+
+@around("openai.md#chats-and-completions")
+def _(page):
+    page.model = generators.save_generator("llama")
+    page.client.session("demo").add_graph("chat", "hf:./llama")
+    yield
+    tokens = generators.generated(page.model, {"messages": page.messages}, 9)
+    assert page.answer == generators.spelled(page.model, tokens)
+
+
+@around("openai.md#batches")
+def _(page):
+    yield
+    with page.api as api:
+        done = wait_until(lambda: api.batches.retrieve(page.batch.id).output_file_id)
+        [choice] = api.files.content(done).json()["response"]["body"]["choices"]
+    assert choice["message"]["content"] == page.answer
+
+
+@around("generation.md#generating-text-and-transcripts")
+def _(page):
+    name = pretrained.available("HuggingFaceTB/SmolLM2-135M-Instruct")
+    yield
+    greedy = page.graph.run(page.question, params={"max_tokens": 20})
+    assert greedy["tokens"] == generators.generated(name, page.question, 20)
+    assert page.job.result()["text"].endswith(page.text)
 
 
 @around("http.md#the-open-inference-protocol")
@@ -141,9 +173,10 @@ def _(page):
 
 @around("http.md#texts-and-images-as-bytes")
 def _(page):
+    vectors = deploy_embedder(page)
     yield
     page.server.close()
-    np.testing.assert_allclose(page.embeddings, np.array(page.vectors)[:, :8], atol=1e-4)
+    np.testing.assert_allclose(page.embeddings, vectors[:, :8], atol=1e-4)
 
 
 @around("huggingface.md#hugging-face-models")
@@ -203,13 +236,31 @@ def _(page):
 @around("training.md#summaries-and-callbacks")
 def _(page):
     printed = []
-    page.print = lambda first, _: printed.append(first)
+    page.print = lambda first, *_: printed.append(first)
     yield
     page.train.submit(page.batches[0])
     page.session.checkpoint("last")
     page.session.close()
     assert list(page.curve) == list(range(16))
     assert {"train", "last"} <= set(printed)
+    page.client.session(page.session.name)
+
+
+@around("training.md#checkpoints")
+def _(page):
+    yield
+    page.model.load_state_dict(safetensors.torch.load_file("earlier.safetensors"))
+    assert_close(page.before["output"], page.model(page.held_out))
+
+
+@around("training.md#keeping-the-best-and-stopping-early")
+def _(page):
+    page.validation = [(x, 1 - labels) for x, labels in page.batches]
+    yield
+    assert page.session.info().stopped.startswith("out of patience")
+    page.model.load_state_dict(safetensors.torch.load_file("best.safetensors"))
+    losses = [WithLoss(page.model)(*batch)["loss"] for batch in page.validation]
+    assert_close(page.session.evaluations()[-4].metrics["loss"], torch.stack(losses).mean())
 
 
 @around("training.md#crashes-and-replay")
@@ -221,6 +272,17 @@ def _(page):
     yield
     for name, value in model.state_dict().items():
         np.testing.assert_array_equal(session.get_variable(name), value)
+
+
+@around("tuning.md#from-python")
+def _(page):
+    from tests.client.hf.tiny import save_bert
+
+    save_bert("base")
+    page.rows = [{"text": f"the film was {word}", "label": word} for word in ["good", "bad"] * 10]
+    yield
+    assert (page.progress.status, page.progress.steps) == ("finished", 4)
+    assert Path("adapter/adapter_model.safetensors").is_file()
 
 
 @around("variables.md#variables")

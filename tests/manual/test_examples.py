@@ -18,13 +18,14 @@ from tests.manual.stand_ins import AROUND
 
 SERVER = re.compile(r"[\w.-]+:8470")
 """The manual's server, under any name. Here it is the tests' cluster."""
-PRETRAINED = re.compile(r"hf:\w")
+SLOW = re.compile(r"hf:\w|graphmill\.train")
+"""A pretrained model, or a fine-tuning."""
 
 
 def pages_with_python():
     for page in MANUAL:
         if python := "".join(code(page, "python")):
-            marks = [pytest.mark.slow] if PRETRAINED.search(python) else []
+            marks = [pytest.mark.slow] if SLOW.search(python) else []
             yield pytest.param(page, id=page.name, marks=marks)
 
 

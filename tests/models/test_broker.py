@@ -4,15 +4,15 @@ from contextlib import closing
 import pytest
 
 from graphmill_models.broker.consumers import celery_settings
-from graphmill_models.broker.publisher import Publisher
+from graphmill_models.broker.publisher import Publisher, nudge, task_message
 from graphmill_models.errors import InvalidInput, Unavailable
 
 
 def test_messages_keep_their_order_in_a_folder_until_its_queue_is_deleted(tmp_path):
     publisher = Publisher(f"filesystem://{tmp_path}", "")
-    publisher.send_task("w", "build", 1, b"abc")
-    publisher.send_task("w", "checkpoint", 2, None)
-    publisher.nudge("w")
+    publisher.send(task_message("w", "build", 1, b"abc"))
+    publisher.send(task_message("w", "checkpoint", 2, None))
+    publisher.send(nudge("w"))
     messages = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*/*"))]
     assert [(each["headers"]["task"], json.loads(each["body"])[0]) for each in messages] == [
         ("graphmill.build", [1, "YWJj"]),
@@ -25,13 +25,13 @@ def test_messages_keep_their_order_in_a_folder_until_its_queue_is_deleted(tmp_pa
 
 def test_publisher_gives_up_on_a_frozen_redis_and_carries_on_after_a_restart(fleet):
     with closing(Publisher(fleet.redis.url, "mill:")) as publisher, fleet.redis.connect() as redis:
-        publisher.nudge("w")
+        publisher.send(nudge("w"))
         fleet.redis.freeze()
         with pytest.raises(Unavailable, match=str(fleet.redis.port)):
-            publisher.nudge("w")
+            publisher.send(nudge("w"))
         fleet.redis.restart()
         publisher.ping()
-        publisher.nudge("w")
+        publisher.send(nudge("w"))
         assert redis.keys() == [b"mill:worker.w"]
         publisher.delete_queue("w")
         assert redis.keys() == []

@@ -1,4 +1,4 @@
-"""The migrations build the schema that `tables.py` declares.
+"""The migrations build the schema that `sql/tables` declares.
 
 Alembic's own comparison ignores CHECK constraints and the predicates of partial indexes, which
 hold the invariants. So each schema is built in a database, which is then asked what it has.

@@ -37,12 +37,21 @@ def test_memory_is_read_as_people_write_it(text, size):
         (WorkerSettings, "MEMORY", "lots", "such as 8GiB"),
         (WorkerSettings, "MEMORY", "0", "such as 8GiB"),
         (SchedulerSettings, "TOKEN", "from a file\n", "no space or newline"),
+        (SchedulerSettings, "WORKER_TOKEN", "from a file\n", "GRAPHMILL_WORKER_TOKEN must be"),
+        (SchedulerSettings, "WORKER_TOKEN", "alone", "so GRAPHMILL_TOKEN must be too"),
+        (WorkerSettings, "PROBES", "8472", "a host and a port"),
+        (WorkerSettings, "PROBES", "box:65536", "a host and a port"),
         (WorkerSettings, "DEVICES", "cpu,gpu", "'cpu' or 'cuda:N'; got 'gpu'"),
     ],
 )
 def test_bad_setting_is_refused_with_what_was_expected(kind, name, text, message):
     with pytest.raises(InvalidInput, match=message):
         kind.from_environment({f"GRAPHMILL_{name}": text})
+
+
+def test_workers_may_not_be_given_the_operators_token():
+    with pytest.raises(InvalidInput, match="every worker would be an operator"):
+        SchedulerSettings(token="same", worker_token="same")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +67,8 @@ def test_bad_setting_is_refused_with_what_was_expected(kind, name, text, message
     ],
 )
 def test_passwords_are_never_shown(url):
-    assert "hunter2" not in redact(url) + repr(SchedulerSettings(database=url, token="hunter2"))
+    settings = SchedulerSettings(database=url, token="hunter2", worker_token="hunter2 too")
+    assert "hunter2" not in redact(url) + repr(settings)
     assert "box" in redact(url)
 
 

@@ -109,7 +109,11 @@ def describe_fields(name, schema, schemas, is_request, within=()):
             offers.add(f"{name}.{field}")
             describe_fields(f"{name}.{field}", inner, schemas, is_request, within)
         if is_request and "properties" in schema:
-            needs.setdefault(name, []).extend(schema.get("required", ()))
+            # Each member of a tagged union has needs of its own.
+            tags = [p["enum"] for p in schema["properties"].values() if len(p.get("enum", ())) == 1]
+            needs.setdefault(f"{name} as {tags}" if tags else name, []).extend(
+                schema.get("required", ())
+            )
         others = [inner for key, inner in schema.items() if key not in ("properties", "default")]
         describe_fields(name, others, schemas, is_request, within)
 

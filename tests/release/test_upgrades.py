@@ -1,16 +1,19 @@
 """What a release stored opens whole, and its clients go on working."""
 
 import json
+import signal
 import uuid
 from contextlib import closing
 from itertools import islice
 
 import numpy as np
 import pytest
+import sqlalchemy as sa
 import torch
 
 import graphmill
 from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.db.engines import open_engine
 from tests.cluster import Fleet
 from tests.release import program
 from tests.release.answers import affine, assert_right
@@ -38,6 +41,43 @@ def start(fleet, code):
     return scheduler.wait_ready(), worker
 
 
+KILLED_WHILE_MIGRATING = """
+import os, signal, sys
+import sqlalchemy as sa
+from graphmill_scheduler.db.database import Database
+@sa.event.listens_for(sa.Engine, "after_cursor_execute")
+def die(connection, cursor, statement, *_):
+    if statement.startswith(sys.argv[2]):
+        os.kill(os.getpid(), signal.SIGKILL)
+Database(sys.argv[1])
+"""
+
+
+def contents(url):
+    """Each table's columns, indexes and rows."""
+    engine = open_engine(url)
+    with engine.connect() as connection:
+        schema = sa.inspect(connection)
+        found = {
+            table: (
+                [column["name"] for column in schema.get_columns(table)],
+                sorted(index["name"] for index in schema.get_indexes(table)),
+                sorted(connection.exec_driver_sql(f"SELECT * FROM {table}"), key=repr),
+            )
+            for table in schema.get_table_names()
+        }
+    engine.dispose()
+    return found
+
+
+def interrupt_the_migration(today, url):
+    """Halfway, once it has changed rows, and after its last statement."""
+    before = contents(url)
+    for statement in ("UPDATE tenants SET inline_bytes", "UPDATE alembic_version"):
+        today.python("-c", KILLED_WHILE_MIGRATING, url, statement, status=-signal.SIGKILL)
+        assert contents(url) == before
+
+
 @pytest.mark.parametrize(
     ("database", "with_hf"),
     [
@@ -47,7 +87,7 @@ def start(fleet, code):
     ],
 )
 def test_a_home_left_by_kill_9_opens_and_its_work_is_finished(
-    request, release, old_program, tmp_path, monkeypatch, database, with_hf
+    request, release, today, old_program, tmp_path, monkeypatch, database, with_hf
 ):
     url = request.getfixturevalue("postgres_url") if database == "postgresql" else None
     model = request.getfixturevalue("bert") if with_hf else None
@@ -64,6 +104,8 @@ def test_a_home_left_by_kill_9_opens_and_its_work_is_finished(
         scheduler.kill()
         worker.kill()
         fleet.redis.wipe()
+        url = url or f"sqlite:///{fleet.home}/graphmill.db"
+        interrupt_the_migration(today, url)
 
         fleet.start_scheduler(wait=False, port=fleet.port)
         fleet.start_worker("cpu", cache=tmp_path / "cache")
@@ -79,7 +121,15 @@ def test_a_home_left_by_kill_9_opens_and_its_work_is_finished(
             others = {job.id for job in client.jobs(limit=1000)} - {first.id}
             feed = islice(client.finished(after=first.cursor), len(others))
             assert {job.id for job in feed} == others
-        with closing(Database(url or f"sqlite:///{fleet.home}/graphmill.db")) as opened:
+            # The release recorded no token, and what it stored is measured all the same.
+            assert client.job(first.id).info().submitted_by is None
+            assert client.find_session("old").snapshot.created_by is None
+            [listed] = fleet.client.tokens()
+            assert graph.submit(program.rows(0)).info().submitted_by.id == listed.id
+            assert (listed.expires_at, listed.created_by) == (None, None)
+            [unknown] = [row for row in client.usage("token", session="old") if not row.token]
+            assert unknown.device_seconds > 0 < unknown.stored_bytes
+        with closing(Database(url)) as opened:
             assert Stage(opened).inline_bytes()
 
 
@@ -129,6 +179,33 @@ def test_a_released_command_works_with_todays_server(release, client, session, t
     # It is right about the one fault: a worker started from its installation would be refused.
     checks = json.loads(command("doctor", "--json", status=1))
     assert [check["part"] for check in checks if check["status"] != "ok"] == ["versions"]
+
+
+@pytest.mark.slow
+def test_a_released_client_lists_sessions_that_use_newer_features(release, client):
+    newer = {"stop_on_failure": True, "deterministic": True}
+    with client.session(f"new-{uuid.uuid4().hex[:8]}", **newer) as session:
+        session.add_graph("affine", program.affine_export(), outputs="output")
+        assert session.info().options.stop_on_failure
+        assert session.graph("affine").info().options.outputs == ("output",)
+
+        def names(*arguments):
+            text = release.python("-m", "graphmill", *arguments, "--json", url=client.url)
+            return {record["name"] for record in json.loads(text)}
+
+        assert session.name in names("sessions")
+        assert names("graphs", session.name) == {"affine"}
+        assert names("variables", session.name) == set(session.variables())
+    session.delete()
+
+
+@pytest.mark.slow
+def test_a_released_client_lists_packed_weights_as_contiguous(release, client, session):
+    x = torch.ones(2, 512)
+    session.add_graph("wide", torch.nn.Linear(512, 512), example=x).run(x)
+    assert session.variables()["weight"].layout == "packed"
+    text = release.python("-m", "graphmill", "variables", session.name, "--json", url=client.url)
+    assert {record["layout"] for record in json.loads(text)} == {"contiguous"}
 
 
 CUT_SHORT = """

@@ -1,6 +1,6 @@
-"""The two scripts of docs/recovery.md, exactly as they stand there."""
+"""`deploy/backup.sh` and `deploy/restore.sh`."""
 
-import re
+import fcntl
 import shutil
 import subprocess
 from pathlib import Path
@@ -16,14 +16,25 @@ from tests.services import clean_environment, require
 from tests.system import toys
 from tests.system.lessons import Lesson
 
-PAGE = Path(__file__).parents[2] / "docs/recovery.md"
+DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
-def run(name, argument, fleet):
+def attempt(name, argument, fleet, **settings):
     require(shutil.which("sqlite3") and shutil.which("pg_dump"), "sqlite3 or pg_dump")
-    [script] = re.findall(rf"```sh\n(# {name}\n.*?)```", PAGE.read_text(), re.DOTALL)
-    command, environment = ["sh", "-c", script, name, argument], clean_environment(**fleet.settings)
-    return subprocess.check_output(command, env=environment, text=True).strip()
+    options = {"env": clean_environment(**fleet.settings | settings), "cwd": fleet.folder}
+    return subprocess.run([DEPLOY / name, argument], capture_output=True, text=True, **options)
+
+
+def run(name, argument, fleet, **settings):
+    done = attempt(name, argument, fleet, **settings)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def refusal(name, argument, fleet, **settings):
+    done = attempt(name, argument, fleet, **settings)
+    assert (done.returncode, done.stdout) == (1, "")
+    return done.stderr
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
@@ -76,6 +87,27 @@ def test_backup_that_lacks_a_blob_fails_and_a_collected_one_is_kept(fleet, tmp_p
 
     user.upload(b"collected before it was copied")
     remove(b"collected before it was copied")
-    with pytest.raises(subprocess.CalledProcessError):
-        run("backup.sh", backups, fleet)
+    assert "a blob is missing or damaged" in refusal("backup.sh", backups, fleet)
     assert list(backups.glob("2*")) == [Path(complete)]
+
+
+def test_what_cannot_work_is_refused_and_nothing_is_overwritten(fleet, tmp_path):
+    fleet.start_scheduler()
+    User(fleet.url).upload(b"weights")
+    backup, home = run("backup.sh", "relative", fleet), tmp_path / "new home"
+    assert "in a bucket" in refusal("backup.sh", "relative", fleet, blobs="s3://bucket/fleet")
+    assert "docker compose run" in refusal("backup.sh", "relative", fleet, home=home)
+    with (tmp_path / "relative/lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "another backup" in refusal("backup.sh", "relative", fleet)
+
+    assert "that backup.sh printed" in refusal("restore.sh", "relative", fleet, home=home)
+    assert "a database already" in refusal("restore.sh", backup, fleet, blobs=home)
+    assert "not empty" in refusal("restore.sh", backup, fleet, home=home, blobs=fleet.home)
+    assert "is of SQLite" in refusal("restore.sh", backup, fleet, database="postgresql:///unused")
+    [copy] = (tmp_path / "relative/blobs").rglob(f"{digest(b'weights')}*")
+    copy.write_bytes(b"rotten")
+    assert "damaged" in refusal("restore.sh", backup, fleet, home=home)
+    copy.write_bytes(b"weights")
+    run("restore.sh", backup, fleet, home=home)
+    assert [path.read_bytes() for path in home.rglob(copy.name)] == [b"weights"]

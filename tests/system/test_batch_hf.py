@@ -187,7 +187,7 @@ def test_entities_are_decoded_by_the_command_and_by_the_graph(session, tmp_path)
     assert list(map(graph.decode, graph.map(map(graph.encode, TEXTS[:2])))) == expected[:2]
 
 
-def test_folder_of_images_goes_on_past_a_broken_one(tmp_path):
+def test_folder_of_media_goes_on_past_a_broken_one(tmp_path):
     folder, photos = save_vit(tmp_path / "model"), tmp_path / "photos"
     (photos / "more").mkdir(parents=True)
     Image.new("RGB", (40, 30), "red").save(photos / "a.jpg")

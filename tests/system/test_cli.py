@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import torch
 import graphmill
 from graphmill.cli import main
 from tests.cluster import wait_until
+from tests.commands import run_command
 from tests.system import toys
 from tests.system.toys import row
 
@@ -21,11 +21,7 @@ def cli(cluster, monkeypatch, capsys):
     monkeypatch.setenv("GRAPHMILL_URL", cluster.url)
 
     def cli(*arguments, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert exit.value.code == status, err
-        return SimpleNamespace(out=out, err=err, json=lambda: json.loads(out))
+        return run_command(capsys, arguments, status)
 
     return cli
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import graphmill
-from graphmill_models.broker.publisher import Publisher
+from graphmill_models.broker.publisher import Publisher, task_message
 from tests.cluster import GRAPHMILL, Fleet, wait_until
 from tests.services import clean_environment
 from tests.system import toys
@@ -49,7 +49,9 @@ def test_training_moves_to_a_dedicated_worker_that_has_nothing_to_do_with_the_br
 
                 [worker] = fleet.workers(own)
                 with closing(Publisher(fleet.redis.url, "graphmill:")) as publisher:
-                    publisher.send_task(worker.id, "run", 1, b"not a task, and fatal if read")
+                    publisher.send(
+                        task_message(worker.id, "run", 1, b"not a task, and fatal if read")
+                    )
                 submit_steps(train, [10])[-1].result()
                 assert redis.llen(f"graphmill:worker.{worker.id}") == 1
 

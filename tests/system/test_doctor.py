@@ -3,21 +3,31 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import socket
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
+import torch
 
 import graphmill
+from graphmill.selftest import inference, runs
+from graphmill.selftest.bench import Inconclusive, WrongAnswer, gap
+from graphmill.selftest.models import Negation
 from graphmill_models.api import protocol
 from graphmill_models.http.transport import Transport
 from graphmill_models.settings import SchedulerSettings
 from graphmill_scheduler import checkup
 from graphmill_scheduler.db.database import Database
 from graphmill_scheduler.storage.audits import PAGE_BLOBS
-from tests.cluster import Fleet
+from graphmill_worker.torch_internals import TESTED_RELEASES
+from tests.cluster import DEVICE, Fleet
 from tests.models.test_transport import serving
 from tests.scheduler.http.scripted import OWNER, User
 from tests.services import Postgres
@@ -216,13 +226,120 @@ def test_with_no_scheduler_each_broken_part_is_named(tmp_path, closed_port, monk
 def test_a_box_without_redis_or_with_a_broken_torch_is_told(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError('libtorch_cpu.so is missing')")
     (tmp_path / "nvidia-smi").touch(0o755)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("GRAPHMILL_DEVICES")
     amiss = doctor()
     assert "libtorch_cpu.so is missing" in amiss["fault devices"]
-    assert "torch finds no GPU" in amiss["warning devices"]
+    assert "jobs will run on the CPU: torch cannot be loaded" in amiss["warning devices"]
     assert "Install redis-server" in amiss["warning broker"]
+
+
+def device_checks(*flags):
+    outcome = command("doctor", "--json", *flags)
+    checks = json.loads(outcome.out)
+    assert outcome.status == any(check["status"] == "fault" for check in checks)
+    return {check["detail"].partition(": ")[0]: check for check in checks}
+
+
+@pytest.mark.slow
+def test_a_sound_device_passes_every_test_and_only_the_report_is_left(
+    tmp_path, monkeypatch, closed_port
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GRAPHMILL_URL", f"http://127.0.0.1:{closed_port}")
+    checks = device_checks("--device", DEVICE)
+    assert [check for check in checks.values() if check["status"] != "ok"] == []
+    assert {"inference", "training", "generation", "CUDA graphs", "replay"} < checks.keys()
+    assert [file.name for file in tmp_path.iterdir()] == ["graphmill-doctor.txt"]
+    report = (tmp_path / "graphmill-doctor.txt").read_text()
+    assert all(check["detail"] in report for check in checks.values())
+    assert f"torch {torch.__version__.partition('+')[0]}" in report
+    assert re.search(r"worker=HOST-(cpu|cuda0)-", report)
+
+
+@pytest.mark.slow
+def test_a_wrong_answer_is_a_fault_and_the_tests_after_it_still_run(tmp_path, monkeypatch):
+    def leaks(bench):
+        raise RuntimeError(f"hunter22 at redis://:hunter33@box in {Path.home()}/model.py")
+
+    def untested(bench):
+        raise Inconclusive("not tested", "Install it.")
+
+    tests = {"transfers": inference.large_tensors, "leaks": leaks, "untested": untested}
+    monkeypatch.setattr(runs, "_tests", lambda: tests)
+    # The oracle, on this side only, is one bit away from what was exported.
+    monkeypatch.setattr(Negation, "forward", lambda _, x: -x * (1 + 1e-7 * torch.is_grad_enabled()))
+    monkeypatch.setenv("HF_TOKEN", "hunter22")
+    monkeypatch.setenv("UNRELATED", "hunter44")
+    checks = device_checks("--device", "cpu", "--report", tmp_path / "report.txt")
+    assert [check["status"] for check in checks.values()] == ["ok", "fault", "fault", "warning"]
+    assert "differs from the CPU's" in checks["transfers"]["detail"]
+    report = (tmp_path / "report.txt").read_text()
+    assert "RuntimeError: *** at redis://:***@box in ~/model.py" in report
+    assert "hunter" not in report
+
+
+@pytest.mark.slow
+def test_only_the_fleet_sees_the_gpus_and_a_torch_that_records_nothing_is_named(
+    tmp_path, monkeypatch
+):
+    def visible(bench):
+        [worker] = bench.client.workers()
+        parents = psutil.Process(worker.pid).parents()
+        supervisor = next(each for each in parents if each.cmdline()[-1] == "graphmill_worker")
+        return str([each["CUDA_VISIBLE_DEVICES"] for each in (os.environ, supervisor.environ())])
+
+    def on_an_older_torch(bench):
+        monkeypatch.setattr(inference, "torch", SimpleNamespace(**vars(torch)))
+        inference.torch.__version__ = "2.12.1+cu130"
+        return inference.repeated_shapes(replace(bench, device="cuda:0"))
+
+    monkeypatch.setattr(runs, "_tests", lambda: {"visible": visible, "older": on_an_older_torch})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    checks = device_checks("--device", "cpu", "--report", tmp_path / "report.txt")
+    assert checks["visible"]["detail"] == "visible: ['', '3,5']"
+    assert "CUDA_VISIBLE_DEVICES=3,5" in (tmp_path / "report.txt").read_text()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "3,5"
+    assert checks["older"]["status"] == "warning"
+    assert "none is recorded on torch 2.12," in checks["older"]["detail"]
+
+
+def test_the_doctor_knows_the_releases_on_which_a_worker_records():
+    assert inference.RECORDING_RELEASES == TESTED_RELEASES
+
+
+def test_a_gpu_that_cannot_be_used_is_one_fault_with_the_workers_reason(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-00000000-feed")
+    [check] = device_checks("--device", "cuda", "--report", tmp_path / "report.txt").values()
+    assert check["status"] == "fault"
+    assert re.fullmatch(
+        r"cuda:0: no worker starts: torch .* cannot use the GPU: .*", check["detail"]
+    )
+    report = (tmp_path / "report.txt").read_text()
+    assert (check["detail"] in report, "feed" in report) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--device", "cuda:0,cuda:1"],
+        ["--device", "tpu"],
+        ["--device", ""],
+        ["--device", "cpu", "--verify"],
+        ["--device", "cpu", "--devices", "cpu"],
+        ["--report", "report.txt"],
+    ],
+)
+def test_flags_that_a_devices_test_would_ignore_are_refused(flags):
+    assert command("doctor", *flags).status == 2
+
+
+@pytest.mark.parametrize("got", [[1.0, float("nan")], [1.0, 2.1], [[1.0, 2.0]]])
+def test_a_nan_a_gap_and_another_shape_are_each_a_wrong_answer(got):
+    assert gap("it", [[1.0, 2.01]], [[1.0, 2.0]], 0.01) == pytest.approx(0.005)
+    with pytest.raises(WrongAnswer):
+        gap("it", [got], [[1.0, 2.0]], 0.01)
 
 
 def test_a_damaged_or_newer_database_is_a_fault(tmp_path):

@@ -14,7 +14,7 @@ from graphmill.launcher import private
 from graphmill.launcher.cluster import launch
 from tests.cluster import GRAPHMILL, wait_until
 from tests.services import Service, alive, clean_environment, family, require, spare_port
-from tests.system import slow
+from tests.system import drains, slow
 
 SCRIPT = """
 import threading, time
@@ -70,9 +70,10 @@ def test_nothing_is_left_of_a_temporary_cluster_whose_parent_is_killed(start):
 @pytest.mark.slow
 def test_up_without_redis_ends_on_ctrl_c_and_keeps_its_results(start, tmp_path):
     home, port = tmp_path / "a home", spare_port()
-    flags = ["--home", home, "--port", port, "--devices", "cpu"]
+    flags = ["--home", home, "--port", port, "--devices", "cpu", "--token", "operator"]
     up = start([*GRAPHMILL, "up", *flags], "is ready", PATH=str(tmp_path))
-    with graphmill.connect(f"http://127.0.0.1:{port}") as client:
+    with graphmill.connect(f"http://127.0.0.1:{port}", "operator") as client:
+        drains.check_is_no_operator(client.workers()[0], f"http://127.0.0.1:{port}", "operator")
         graph = client.session("s").add_graph("g", slow.program())
         job = slow.submit_and_see_it_compute(graph, slow.A_SECOND, client.workers()[0])
     processes = family(up.pid)

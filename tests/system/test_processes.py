@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 import graphmill
-from graphmill_models.broker.publisher import Publisher
+from graphmill_models.broker.publisher import Publisher, task_message
 from tests.cluster import GRAPHMILL, Fleet, wait_until
 from tests.services import Service, alive, clean_environment, family
 from tests.system import slow
@@ -73,7 +73,7 @@ def test_celery_can_ping_a_worker(fleet):
 
 def test_message_for_no_lease_is_dropped(fleet, graph):
     worker = the_worker(fleet)
-    Publisher(fleet.redis.url, "graphmill:").send_task(worker.id, "run", 10**9, None)
+    Publisher(fleet.redis.url, "graphmill:").send(task_message(worker.id, "run", 10**9, None))
     wait_until(lambda: "dropping a task" in fleet.worker.output())
     slow.check(graph.run(slow.QUICK), slow.QUICK)
     assert the_worker(fleet).id == worker.id

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from graphmill_models.broker.publisher import Publisher
+from graphmill_models.broker.publisher import Publisher, nudge
 from graphmill_models.errors import Unavailable
 from tests.cluster import Fleet, wait_until
 from tests.services import Redis
@@ -55,10 +55,10 @@ def demote(old, new):
 def test_publisher_loses_no_message_to_a_server_that_has_become_a_replica(pair):
     old, new, name = pair
     with closing(Publisher(name.url, "")) as publisher, new.connect() as primary:
-        publisher.nudge("w")
+        publisher.send(nudge("w"))
         demote(old, new)
         name.target = new
-        publisher.nudge("w")
+        publisher.send(nudge("w"))
         assert primary.llen("worker.w") == 1
     with closing(Publisher(old.url, "")) as publisher, pytest.raises(Unavailable, match="replica"):
         publisher.ping()

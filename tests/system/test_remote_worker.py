@@ -1,10 +1,9 @@
 """A worker on another box: two network namespaces of the test's own, joined by one cable."""
 
-import ctypes
 import os
+import re
 import secrets
 import shutil
-import subprocess
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -14,28 +13,10 @@ import graphmill
 from tests.cluster import DEVICE, GRAPHMILL, SHORT_LEASES, wait_until
 from tests.services import Service, clean_environment, require
 from tests.system import toys
+from tests.system.namespaces import inside, ip
 
 SERVER, REMOTE = "10.0.0.1", "10.0.0.2"
 URL = f"http://{SERVER}:8470"
-
-
-def ip(words):
-    subprocess.run(["ip", *words.split()], check=True)
-
-
-@contextmanager
-def inside(namespace):
-    """Moves this thread there, with the sockets and threads that it then makes."""
-
-    def enter(file):
-        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
-
-    with open("/proc/thread-self/ns/net") as before, open(f"/run/netns/{namespace}") as there:
-        enter(there)
-        try:
-            yield
-        finally:
-            enter(before)
 
 
 class Boxes:
@@ -81,13 +62,15 @@ def boxes(tmp_path):
 def test_a_worker_joins_with_a_url_and_a_token_and_survives_a_partition(boxes, tmp_path):
     home = tmp_path / "home"
     up = [*GRAPHMILL, "up", "--host", "0.0.0.0", "--home", home, "--devices", "none"]
-    boxes.start(boxes.server, up, "graphmill worker --url", clean_environment(**SHORT_LEASES))
+    server = boxes.start(boxes.server, up, "worker --url", clean_environment(**SHORT_LEASES))
     token = (home / "token").read_text().strip()
+    [invited] = re.findall(r"GRAPHMILL_TOKEN=(\w+) graphmill worker", server.output())
+    assert invited != token
 
     # `ip netns exec` gives it mounts of its own, in which an empty folder hides the home.
     hidden = ["sh", "-c", 'mount -t tmpfs empty "$0" && exec "$@"', home]
     join = [*hidden, *GRAPHMILL, "worker", "--url", URL, "--devices", DEVICE]
-    environment = clean_environment(token=token) | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    environment = clean_environment(token=invited) | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     supervisor = boxes.start(boxes.remote, join, "ready on", environment)
     assert os.listdir(f"/proc/{supervisor.pid}/root{home}") == []
 

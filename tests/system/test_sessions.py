@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import graphmill
+from tests.exported import Function
 from tests.system import toys
 from tests.system.toys import row
 
@@ -35,6 +36,18 @@ def test_options_given_again_must_agree(client, name):
     client.session(name, max_format_changes=2)
     with pytest.raises(graphmill.Conflict, match="max_format_changes"):
         client.session(name, max_format_changes=3)
+
+
+def test_a_deterministic_session_and_its_fork_refuse_what_the_others_run(client, name, session):
+    x = torch.arange(3.0)
+    put = torch.export.export(Function(lambda _, x: x.put(x.long(), -x)), (x,))
+    strict = client.session(name, deterministic=True)
+    strict.add_graph("put", put)
+    for refusing in (strict, strict.fork(f"{name}-fork")):
+        with pytest.raises(graphmill.JobFailed, match="no deterministic kernel for put_"):
+            refusing.graph("put").run(x)
+    plain = client.session(session.name, deterministic=False)
+    assert plain.add_graph("put", put).run(x)["output"].tolist() == [0, -1, -2]
 
 
 def test_a_missing_session_is_not_found_unless_created(client, name):

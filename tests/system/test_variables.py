@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import graphmill
+from tests.exported import Function
 from tests.system import toys
 from tests.system.batches import command
 from tests.system.learners import (
@@ -123,6 +124,35 @@ def test_two_graphs_flip_a_layout_only_up_to_the_sessions_limit(client, session,
     assert flipping.variables()["0.weight"].changes == limit
     assert not any(graph.needs_rebuild for graph in graphs)
     flipping.delete()
+
+
+def wide():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 2)), torch.randn(3, 256)
+
+
+def test_packing_is_a_counted_change_and_follows_assignments_and_restores(session):
+    model, x = wide()
+    plain = session.add_graph("plain", model, example=x, layout="contiguous")
+    plain.build().result()
+    graph = session.copy_graph("plain", "packed", layout="auto")
+    toys.assert_matches(graph.run(x), model, x)
+    assert (changed(session), plain.needs_rebuild) == ({"0.weight": ("packed", 1)}, True)
+    session.checkpoint("before")
+    session.set_variable("0.weight", torch.zeros(512, 256))
+    assert_close(graph.run(x), model(torch.zeros_like(x)).detach())
+    session.restore("before")
+    toys.assert_matches(graph.run(x), model, x)
+    np.testing.assert_array_equal(session.get_variable("0.weight"), model[0].weight.detach())
+
+
+def test_a_frozen_weight_of_a_training_graph_is_not_packed(session):
+    model, x = wide()
+    loss = Function(lambda self, x: self.net(x).sum(), net=model)
+    training = {"optimizer": {"name": "SGD"}, "trainable": "*2.*", "strip_prefix": "net."}
+    session.add_graph("train", loss, example=x, **training)
+    toys.assert_matches(session.add_graph("evaluate", model, example=x).run(x), model, x)
+    assert changed(session) == {}
 
 
 def test_lower_precision_leaves_float64_as_it_is_and_says_so(session):

@@ -64,8 +64,9 @@ class Store:
     def executor(self, budget=limits.GIB, device=None):
         return Executor(device or CpuDevice(), self, budget)
 
-    def session(self, executor, tenant="default"):
+    def session(self, executor, tenant="default", deterministic=False):
         session = Session(self, executor, next(self.ids), tenant)
+        session.deterministic = deterministic
         self.sessions[session.id] = session
         return session
 
@@ -180,6 +181,7 @@ class Session:
                 revision,
                 writes,
                 list(jobs),
+                deterministic=self.deterministic,
             )
         )
 

@@ -21,18 +21,15 @@ from graphmill_worker.supervision import pinning
 
 _PATIENCE_SECONDS = 120
 _MEND_CPU = "Reinstall torch, and any plug-in that adds operators."
-_MEND_GPU = (
-    "See that `nvidia-smi` lists it, that CUDA_VISIBLE_DEVICES leaves it, and that torch was built "
-    "for this driver. Or choose others with --devices."
-)
+_MEND_GPU = "Once that is mended, `graphmill doctor --device {}` tests the GPU in full."
+_ACCEPT_CPU = "If the CPU is what you want, say so with --devices cpu."
 
 
 def check_box(settings: WorkerSettings) -> list[Check]:
-    devices = settings.device_names or pinning.find_devices()
+    warnings: list[str] = []
+    devices = pinning.chosen_devices(settings, warnings.append)
     checks = [_check_device(device, devices) for device in dict.fromkeys(devices)]
-    if not settings.device_names and devices == ["cpu"] and pinning.has_gpu_driver():
-        detail = "this box has NVIDIA's driver, but torch finds no GPU"
-        checks.append(Check("devices", "warning", detail, _MEND_GPU))
+    checks += [Check("devices", "warning", detail, _ACCEPT_CPU) for detail in warnings]
     if not shutil.which(compiler := os.environ.get("CXX", "g++")):
         detail = f"there is no C++ compiler {compiler!r}, so no graph is compiled"
         checks.append(Check("devices", "warning", detail, "Install g++, or name another in CXX."))
@@ -54,7 +51,7 @@ def _check_device(device: str, devices: Sequence[str]) -> Check:
         if trial.returncode == 0:
             return Check("devices", "ok", f"{device}: {trial.stdout.splitlines()[-1]}")
         reason = trial.stderr.strip().rpartition("\n")[2] or f"exit status {trial.returncode}"
-    remedy = _MEND_CPU if device == "cpu" else _MEND_GPU
+    remedy = _MEND_CPU if device == "cpu" else _MEND_GPU.format(device)
     return Check("devices", "fault", f"{device}: {reason}", remedy)
 
 

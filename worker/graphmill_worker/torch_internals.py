@@ -3,7 +3,9 @@
 To support one, add it to `TESTED_RELEASES`, name it in `.ci/newest-torch`, and run that.
 """
 
+import importlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,9 +23,13 @@ TESTED_RELEASES = ("2.13", "2.14")
 """Compiling patches torch, and another release could ignore a patch without raising an error."""
 
 
+def _release() -> str:
+    return ".".join(torch.__version__.split(".")[:2])
+
+
 def untested_release() -> str | None:
     """Why nothing may be compiled with the installed torch, if that is so."""
-    if ".".join(torch.__version__.split(".")[:2]) in TESTED_RELEASES:
+    if _release() in TESTED_RELEASES:
         return None
     tested = " and ".join(TESTED_RELEASES)
     return f"compiling is tested on torch {tested}, and this worker has {torch.__version__}"
@@ -80,6 +86,15 @@ def has_values(*arguments: Any) -> bool:
     )
 
 
+def times_written(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def leave_new_memory_unfilled() -> None:
+    """With deterministic kernels, torch would write over all of it, even a cache of many GiB."""
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+
+
 def node_at_line(module: fx.GraphModule, line: int) -> fx.Node | None:
     """The node behind a line of the generated `forward`, counted from its first."""
     index = (module._lineno_map or {}).get(line)
@@ -95,6 +110,43 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+# Packed weights
+
+
+def onednn_packs(dtype: str) -> bool:
+    if not has_onednn_x86_kernels():
+        return False
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")
+    return dtype == "float32" or (dtype == "bfloat16" and bool(has_bf16))
+
+
+def pack_weight(weight: torch.Tensor, usual_rows: int = 32) -> torch.Tensor:
+    """A linear layer's, in blocks that oneDNN chooses. Only `packed_linear` can read it."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)  # type: ignore[no-any-return]
+
+
+def packed_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+
+
+def pack_convolution_weight(
+    weight: torch.Tensor, geometry: Iterable[Any], input: torch.Size | None = None
+) -> torch.Tensor:
+    """`geometry` is the padding, stride, dilation and groups."""
+    weight = weight.contiguous(memory_format=torch.channels_last)
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, input)  # type: ignore[no-any-return]
+
+
+def packed_layout(weight: torch.Tensor) -> bytes:
+    """Equal for weights that are packed alike."""
+    return bytes(torch.ops.mkldnn._get_mkldnn_serialized_md(weight).numpy())
+
+
+def onednn_convolution(*arguments: Any) -> Any:
+    """Takes the input, a weight that may be packed, the bias and then the geometry."""
+    return torch.ops.mkldnn._convolution_pointwise.default(*arguments, "none", [], "")
+
+
 # CUDA
 
 
@@ -103,8 +155,24 @@ def free_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
-def stop_allocating_to_pool(pool: tuple[int, int]) -> None:
-    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+def abandon_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+    """Frees the memory pool of a graph whose `capture_end` has raised.
+
+    Torch 2.13 frees only that of a capture which has ended, and may go on allocating to another.
+    Later releases see to both, and a second release of the pool would abort the process.
+    """
+    if _release() == "2.13" and not _has_ended(graph):
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+    graph.reset()
+
+
+def _has_ended(graph: torch.cuda.CUDAGraph) -> bool:
+    with suppress(RuntimeError):
+        graph.pool()
+        return True
+    return False
 
 
 # Compiled builds
@@ -184,6 +252,24 @@ def wrap_convolution_choice(wrapper: Callable[..., Any]) -> None:
     torch._C._select_conv_backend = partial(wrapper, torch._C._select_conv_backend)
 
 
+def fuse_nothing_into_onednn_kernels() -> None:
+    """Patches Inductor to leave their results to its own loops."""
+    from torch._inductor.fx_passes import mkldnn_fusion
+
+    mkldnn_fusion._mkldnn_fusion_init = lambda: None  # type: ignore[assignment]
+
+
+def call_packed_linear_as_it_is() -> None:
+    """Patches Inductor, whose own lowering takes only a constant weight, to tune for."""
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    def lower(*arguments: Any) -> Any:
+        return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*arguments))  # type: ignore[no-untyped-call]
+
+    if torch._C._has_mkldnn:
+        lowering.lowerings[torch.ops.mkldnn._linear_pointwise.default] = lower
+
+
 def inference_batch_norm() -> Any:
     return torch.ops.aten._native_batch_norm_legit_no_training.default
 
@@ -192,6 +278,6 @@ def has_onednn_x86_kernels() -> bool:
     return torch._C._has_mkldnn and not torch.ops.mkldnn._is_mkldnn_acl_supported()
 
 
-def onednn_convolution(*arguments: Any) -> Any:
-    """With nothing fused into it yet."""
-    return torch.ops.mkldnn._convolution_pointwise.default(*arguments, "none", [], "")
+def load_compiler() -> None:
+    """Many of torch's functions do this at their first call, which then takes over a second."""
+    importlib.import_module("torch._dynamo")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import wraps
 from operator import attrgetter
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -16,6 +16,7 @@ from graphmill.api.subscriptions import AsyncSubscription
 from graphmill.transport.links import ThreadLink, run_blocking
 from graphmill_models.api.jobs import GroupInfo, JobInfo
 from graphmill_models.api.sessions import GraphInfo, SessionInfo
+from graphmill_models.api.variables import CheckpointInfo
 from graphmill_models.graph.signatures import Port, Signature
 
 P = ParamSpec("P")
@@ -25,14 +26,19 @@ AsyncT = TypeVar("AsyncT")
 
 
 def connect(
-    url: str | None = None, token: str | None = None, *, patience: float | None = None
+    url: str | None = None,
+    token: str | None = None,
+    *,
+    patience: float | None = None,
+    tenant: str | None = None,
 ) -> "Client":
     """A client of the scheduler at `url`. The defaults are `GRAPHMILL_URL` and `GRAPHMILL_TOKEN`.
 
     A call rides out `patience` seconds of the scheduler's absence, and then raises `Unavailable`.
-    By default that is 60, or 3 until it has first answered.
+    By default that is 60, or 3 until it has first answered. An operator acts in `tenant`: by
+    default `GRAPHMILL_TENANT`, or else the token's own.
     """
-    return Client(AsyncClient(ThreadLink(url, token, patience)))
+    return Client(AsyncClient(ThreadLink(url, token, patience, tenant)))
 
 
 def local(
@@ -124,6 +130,15 @@ def _iterating(
     return call
 
 
+@contextmanager
+def _entered(context: AbstractAsyncContextManager[T]) -> Iterator[T]:
+    value = run_blocking(context.__aenter__())
+    try:
+        yield value
+    finally:
+        run_blocking(context.__aexit__(None, None, None))
+
+
 def _same(value: T) -> T:
     return value
 
@@ -147,7 +162,9 @@ class Job(_Blocking[AsyncJob]):
     status = _waiting(AsyncJob.status)
     wait = _waiting(AsyncJob.wait)
     result = _waiting(AsyncJob.result)
+    follow = _iterating(_same, AsyncJob.follow)
     cancel = _waiting(AsyncJob.cancel)
+    delete_result = _waiting(AsyncJob.delete_result)
     inputs = _waiting(AsyncJob.inputs)
     dump = _waiting(AsyncJob.dump)
     profile = _waiting(AsyncJob.profile)
@@ -203,6 +220,8 @@ class Graph(_Blocking[AsyncGraph]):
     submit_many = _giving(_each(Job), AsyncGraph.submit_many)
     map = _iterating(_same, AsyncGraph.map)
     submit_all = _giving(Group, AsyncGraph.submit_all)
+    file = _waiting(AsyncGraph.file)
+    flush = _giving(Job, AsyncGraph.flush)
     summaries = _waiting(AsyncGraph.summaries)
 
     @property
@@ -226,6 +245,7 @@ class Session(_Blocking[AsyncSession]):
     name = _Attribute[str]()
     snapshot = _Attribute[SessionInfo]()
     info = _waiting(AsyncSession.info)
+    size = _waiting(AsyncSession.size)
     add_graph = _giving(Graph, AsyncSession.add_graph)
     copy_graph = _giving(Graph, AsyncSession.copy_graph)
     graph = _giving(Graph, AsyncSession.graph)
@@ -240,6 +260,9 @@ class Session(_Blocking[AsyncSession]):
     load_variables = _giving(_job_or_value, AsyncSession.load_variables)
     save_variables = _giving(_job_or_value, AsyncSession.save_variables)
     checkpoint = _giving(_job_or_value, AsyncSession.checkpoint)
+    keep_best = _giving(_job_or_value, AsyncSession.keep_best)
+    evaluations = _waiting(AsyncSession.evaluations)
+    export_tensorboard = _waiting(AsyncSession.export_tensorboard)
     checkpoints = _waiting(AsyncSession.checkpoints)
     restore = _giving(_job_or_value, AsyncSession.restore)
     delete_checkpoint = _giving(_job_or_value, AsyncSession.delete_checkpoint)
@@ -262,12 +285,14 @@ class Session(_Blocking[AsyncSession]):
     @contextmanager
     def stream(self) -> Iterator[str]:
         """Jobs given `stream=` run in order, by preference on one worker and device stream."""
-        opened = self._async.stream()
-        name = run_blocking(opened.__aenter__())
-        try:
+        with _entered(self._async.stream()) as name:
             yield name
-        finally:
-            run_blocking(opened.__aexit__(None, None, None))
+
+    @contextmanager
+    def at(self, checkpoint: CheckpointInfo | str) -> Iterator["Session"]:
+        """A fork of a checkpoint, made at once and deleted afterwards: for evaluating it."""
+        with _entered(self._async.at(checkpoint)) as fork:
+            yield Session(fork)
 
 
 class Client(_Blocking[AsyncClient]):
@@ -281,6 +306,7 @@ class Client(_Blocking[AsyncClient]):
     jobs = _giving(_each(Job), AsyncClient.jobs)
     finished = _iterating(Job, AsyncClient.finished)
     cancel_jobs = _waiting(AsyncClient.cancel_jobs)
+    delete_results = _waiting(AsyncClient.delete_results)
     retry_jobs = _giving(_each(Job), AsyncClient.retry_jobs)
     workers = _waiting(AsyncClient.workers)
     drain = _waiting(AsyncClient.drain)
@@ -291,6 +317,10 @@ class Client(_Blocking[AsyncClient]):
     revoke_token = _waiting(AsyncClient.revoke_token)
     tenants = _waiting(AsyncClient.tenants)
     set_tenant = _waiting(AsyncClient.set_tenant)
+    delete_tenant = _waiting(AsyncClient.delete_tenant)
+    identity = _waiting(AsyncClient.identity)
+    audit = _waiting(AsyncClient.audit)
+    usage = _waiting(AsyncClient.usage)
     close = _waiting(AsyncClient.close)
 
     def __enter__(self) -> Self:

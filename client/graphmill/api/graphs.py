@@ -7,11 +7,14 @@ from functools import partial
 from time import monotonic
 from typing import Any, Literal, TypeVar
 
+from msgspec.structs import replace
+
 from graphmill.api.codecs import GraphCodecs
 from graphmill.api.groups import AsyncGroup
 from graphmill.api.handles import Handle
 from graphmill.api.jobs import AsyncJob, accepted_job, poll_seconds
 from graphmill.api.maps import MapWindow
+from graphmill.api.summaries import Summary
 from graphmill.hf import Codec
 from graphmill.requests.arguments import check_errors, checked, fresh_key
 from graphmill.requests.groups import fill
@@ -26,7 +29,7 @@ from graphmill_models.api.basics import Empty
 from graphmill_models.api.sessions import GET_GRAPH, GraphInfo
 from graphmill_models.api.variables import SUMMARIES, ReadSummaries
 from graphmill_models.arrays import Array
-from graphmill_models.errors import InvalidInput
+from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_models.graph.signatures import Port, Signature
 from graphmill_models.ids import check_name
 from graphmill_models.items.recipes import recipe_of
@@ -228,13 +231,29 @@ class AsyncGraph(Handle):
         info = await fill(self._target, self._packer, call_options, info, inputs, start)
         return AsyncGroup(self._link, session, info)
 
-    async def summaries(self, after: int | None = None) -> dict[int, Arrays]:
-        """The kept values of its `summary` outputs, by step: the loss curve."""
+    async def file(self, name: str) -> bytes:
+        """One of the files that are kept with it, such as the config of a model being tuned."""
+        if name not in self.snapshot.files:
+            raise NotFound(f"the graph {self.name!r} has no file named {name!r}")
+        return bytes(await self._link.download(self.snapshot.files[name]))
+
+    async def flush(self, /, **options: Any) -> AsyncJob:
+        """Queues an update with the mean of the gradients that have accumulated, if any have."""
+        call_options = CallOptions(options, many=False)
+        packed = Packed(replace(call_options.item(0), flush=True), {}, 0)
+        accepted = await self._target.submit([packed], api.Submit([], call_options.shared))
+        return accepted_job(self._link, accepted)
+
+    async def summaries(self, after: int | None = None) -> dict[int, Summary]:
+        """The kept values of its `summary` outputs, by step: the loss curve.
+
+        Each also has the attributes `step`, `time`, `lr`, `gradient_norm` and `restored`.
+        """
         request = checked(ReadSummaries, after=after)
         steps = {}
         while events := (await self._link.call(SUMMARIES, request, **self._path)).events:
             for event in events:
-                steps[event.step] = await fetch(self._link, event.values)
+                steps[event.step] = Summary(event, await fetch(self._link, event.values))
             request.after = events[-1].step
         return steps
 

@@ -1,13 +1,13 @@
 """A job, as its submitter or anyone with its id sees it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from time import monotonic
 from typing import Any
 
 from graphmill.api.handles import Handle
 from graphmill.api.profiles import Profile
 from graphmill.api.results import read_result
-from graphmill.requests.arguments import fresh_key
+from graphmill.requests.arguments import checked, fresh_key
 from graphmill.transport.blobs import fetch
 from graphmill.transport.links import Link
 from graphmill.transport.values import Arrays
@@ -15,7 +15,15 @@ from graphmill.transport.watchers import watcher_of
 from graphmill_models import limits
 from graphmill_models.api import jobs as api
 from graphmill_models.api.basics import Empty
-from graphmill_models.errors import Error, JobCancelled, JobFailed, NotFound, Unavailable
+from graphmill_models.errors import (
+    Conflict,
+    Error,
+    InvalidInput,
+    JobCancelled,
+    JobFailed,
+    NotFound,
+    Unavailable,
+)
 from graphmill_models.jobs import Status
 from graphmill_models.tensors import Output, Tensors
 
@@ -97,10 +105,35 @@ class AsyncJob(Handle):
             return await self._decode(ended.outputs)
         return await read_result(self._link, ended)
 
+    async def follow(self, after: int = 0) -> AsyncGenerator[str, None]:
+        """The text that it generates, in pieces as they come, from so many characters on.
+
+        No piece is repeated or taken back, whatever fails meanwhile. Ends as `result` would.
+        """
+        request = checked(api.ReadText, after=after, wait=limits.POLL_SECONDS)
+        while self._ended is None:
+            news = await self._link.call(api.FOLLOW, request, job=self.id)
+            self._ended = news.result
+            request.after += len(news.text)
+            if news.text:
+                yield news.text
+        answer = await self.result()
+        if not (isinstance(answer, dict) and "finish_reason" in answer):
+            raise InvalidInput(f"job {self.id} generates no text; wait for its result")
+        if rest := answer["text"][request.after :]:
+            yield rest
+
     async def cancel(self) -> bool:
         """True if the job ended as cancelled. A running writer may finish first, and is awaited."""
         status = (await self._link.call(api.CANCEL, Empty(), job=self.id)).status
         return (status if status.ended else await self.wait()) is Status.CANCELLED
+
+    async def delete_result(self) -> None:
+        """Frees the outputs of a job that has ended, as if they had expired."""
+        if not (status := await self.status()).ended:
+            raise Conflict(f"job {self.id} is still {status}; cancel it, or wait for it")
+        await self._link.call(api.DELETE_RESULTS, api.Selection(ids=[self.id]))
+        self._ended = None
 
     async def retry(self) -> "AsyncJob":
         """Submits a failed or cancelled job anew, and gives the new job."""

@@ -18,6 +18,7 @@ from graphmill.requests.submissions import Sender, Target
 from graphmill.transport.links import BackgroundTask, Link
 from graphmill.transport.values import Arrays
 from graphmill_models import limits
+from graphmill_models.api import stacks
 from graphmill_models.api.jobs import AWAIT, CANCEL_MANY, Await, Result, Selection, Submit
 from graphmill_models.errors import Error, Unavailable
 
@@ -83,8 +84,9 @@ class Collector:
                     for job in self._pending[: self._reply_jobs]
                     if job not in self._out_of_order
                 ]
-                request = Await(ids, _GATHER_SECONDS)
-            stalled = not self._put_in_order((await self._link.call(AWAIT, request)).results)
+                request = Await(ids, _GATHER_SECONDS, stacks=True)
+            reply = await self._link.call(AWAIT, request)
+            stalled = not self._put_in_order(stacks.spread(reply.results))
 
     def _put_in_order(self, results: list[Result]) -> int:
         """Holds back results that ended before an earlier job did. Gives how many became ready."""

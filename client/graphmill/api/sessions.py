@@ -1,7 +1,10 @@
 """A session: graphs that share variables, and the order of their jobs."""
 
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import Any, Literal, Self
 
@@ -11,6 +14,7 @@ from graphmill.api.groups import AsyncGroup
 from graphmill.api.handles import Handle
 from graphmill.api.jobs import AsyncJob
 from graphmill.api.subscriptions import AsyncSubscription, Listener
+from graphmill.api.summaries import write_tensorboard
 from graphmill.api.variables import VariableCommands
 from graphmill.requests import weights
 from graphmill.requests.arguments import checked, fresh_key, listed, parse_options, warn
@@ -20,7 +24,15 @@ from graphmill_models.api import sessions as api
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.fleet import LIST_WORKERS
 from graphmill_models.api.jobs import GET_GROUP, LIST_GROUPS, ListGroups, ReadProgress
-from graphmill_models.api.variables import EVENTS, CheckpointInfo, Close, Fork, ReadEvents
+from graphmill_models.api.variables import (
+    EVENTS,
+    FORK_CHECKPOINT,
+    CheckpointInfo,
+    Close,
+    Fork,
+    NewSession,
+    ReadEvents,
+)
 from graphmill_models.errors import InvalidInput, NotFound
 from graphmill_models.ids import check_name
 from graphmill_models.jobs import Dump, parse_steps
@@ -56,6 +68,10 @@ class AsyncSession(Handle, VariableCommands):
         """Its state and options, how many jobs wait, and how many writes have taken effect."""
         self.snapshot = info = await self._link.call(api.GET_SESSION, Empty(), session=self.name)
         return info
+
+    async def size(self) -> int:
+        """The bytes that it stores, including blobs that it shares with other sessions."""
+        return (await self._link.call(api.GET_SIZE, Empty(), session=self.name)).bytes
 
     async def add_graph(
         self,
@@ -138,11 +154,32 @@ class AsyncSession(Handle, VariableCommands):
         info = await self._link.call(api.GET_SESSION, Empty(), session=name)
         return AsyncSession(self._link, info)
 
+    @asynccontextmanager
+    async def at(self, checkpoint: CheckpointInfo | str) -> AsyncIterator["AsyncSession"]:
+        """A fork of a checkpoint, made at once and deleted afterwards: for evaluating it."""
+        saved, name = self._own(checkpoint), f"{self.name[:44]}-at-{fresh_key()[:16]}"
+        request, path = NewSession(name), {"session": self.name, "checkpoint": saved}
+        try:
+            yield AsyncSession(
+                self._link, await self._link.call(FORK_CHECKPOINT, request, None, **path)
+            )
+        finally:
+            await self._link.call(api.DELETE_SESSION, Empty(), session=name)
+
+    async def export_tensorboard(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes its graphs' summaries and its evaluations there, and gives the folder."""
+        graphs = [graph for graph in await self.graphs() if graph.snapshot.options.summary]
+        curves = {graph.name: (await graph.summaries()).values() for graph in graphs}
+        path, evaluations = Path(folder).expanduser(), await self.evaluations()
+        await self._link.offload(partial(write_tensorboard, path, curves, evaluations))
+        return path
+
     async def on(self, event: Literal["summary", "save"], fn: Listener) -> AsyncSubscription:
         """From now on, calls `fn(name, tensors)` in the background. What it raises is logged.
 
         `summary` follows each job with summary outputs, and gives the graph's name. `save` follows
         each checkpoint, and gives its name and a mapping that downloads a variable on look-up.
+        Either mapping has a `step`.
         """
         if event not in ("summary", "save"):
             raise InvalidInput(f"the events are 'summary' and 'save'; got {event!r}")
@@ -208,12 +245,14 @@ class AsyncSession(Handle, VariableCommands):
         self.snapshot = await self._link.call(api.PAUSE_SESSION, Empty(), session=self.name)
 
     async def resume(self) -> None:
-        """Undoes `pause`."""
+        """Undoes `pause`. After a stop, it lets the steps that are submitted from now on run."""
         self.snapshot = await self._link.call(api.RESUME_SESSION, Empty(), session=self.name)
 
-    async def close(self) -> None:
+    async def close(self, *, wait: bool = True) -> None:
         """Lets accepted jobs finish, checkpoints, and frees the devices. Keeps all data."""
-        await self._command(Close(), wait=True)
+        await self._command(Close(), wait)
+        if not wait:
+            return
         for subscription in self._subscriptions.copy():
             await subscription.catch_up()
         until = monotonic() + _RELEASE_SECONDS

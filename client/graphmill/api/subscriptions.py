@@ -5,20 +5,35 @@ from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any
 
+from graphmill.api.summaries import Summary
 from graphmill.transport.blobs import StoredArrays, fetch
 from graphmill.transport.links import BackgroundTask, Link, run_blocking
 from graphmill_models import limits
 from graphmill_models.api.basics import Empty
-from graphmill_models.api.variables import EVENTS, READ_CHECKPOINT, Event, ReadEvents
+from graphmill_models.api.variables import (
+    EVENTS,
+    LIST_CHECKPOINTS,
+    READ_CHECKPOINT,
+    Event,
+    ReadEvents,
+)
 from graphmill_models.arrays import Array
 from graphmill_models.errors import Error, NotFound, Unauthorized
 from graphmill_models.tensors import Tensors
 
 log = logging.getLogger("graphmill")
 
-Listener = Callable[[str, Mapping[str, Array]], Any]
+Listener = Callable[[str, Any], Any]
 
 _CATCH_UP_SECONDS = 30.0
+
+
+class SavedVariables(StoredArrays):
+    """A checkpoint's variables, and its `step`."""
+
+    def __init__(self, link: Link, listing: Callable[[], Tensors], step: int | None) -> None:
+        super().__init__(link, listing)
+        self.step = step
 
 
 class AsyncSubscription:
@@ -64,13 +79,17 @@ class AsyncSubscription:
 
     async def _values(self, event: Event) -> Mapping[str, Array]:
         if event.kind == "summary":
-            return await fetch(self._link, event.values)
+            return Summary(event, await fetch(self._link, event.values))
         link, path = self._link.blocking(), {"session": self._session, "checkpoint": event.name}
 
         def listing() -> Tensors:
-            return run_blocking(link.call(READ_CHECKPOINT, Empty(), None, **path)).values
+            values = run_blocking(link.call(READ_CHECKPOINT, Empty(), None, **path)).values
+            now = run_blocking(link.call(LIST_CHECKPOINTS, Empty(), None, session=self._session))
+            if (event.name, event.step) not in {(c.name, c.version) for c in now.checkpoints}:
+                raise NotFound(f"the checkpoint {event.name!r} has since been replaced")
+            return values
 
-        return StoredArrays(link, listing)
+        return SavedVariables(link, listing, event.details.trained)
 
     async def catch_up(self) -> None:
         """Waits for the calls that are due by now."""

@@ -26,11 +26,12 @@ def _opened(
     reporter: Reporter,
     output: Path | None = None,
 ) -> Iterator[tuple[Model, Input]]:
-    check_paths(request.inputs, request.format, output)
+    check_paths(request.inputs, request.format, None)  # A model may take minutes to load.
     model = find_model(request.model, client, reporter)
+    check_paths(request.inputs, request.format, output, model.media)
     reporter.show("Reading the input")
-    wanted = request.columns or model.usual_columns
-    with open_input(request.inputs, request.format, wanted, **asdict(request.dialect)) as source:
+    wanted, dialect = request.header_names(model), asdict(request.dialect)
+    with open_input(request.inputs, request.format, wanted, model.media, **dialect) as source:
         yield model, source
         if source.is_outdated():
             reporter.notify(f"{source.name} has changed since. The run has its rows as they were")
@@ -93,7 +94,10 @@ def detach(request: RunArguments, client: graphmill.Client, reporter: Reporter) 
 def submit(request: RunArguments, client: graphmill.Client, reporter: Reporter) -> str:
     """A file of arrays is one job if the model takes it whole. Other files are a detached run."""
     with _opened(request, client, reporter) as (model, source):
-        if not (model.codec or request.encode or request.params) and source.format in ARRAY_FORMATS:
+        if (
+            not (model.codec or request.encode or request.params or request.prompt)
+            and source.format in ARRAY_FORMATS
+        ):
             file = source.read()
             assert isinstance(file, Arrays)
             if job := submit_arrays(client, model, file, request, reporter):

@@ -16,7 +16,7 @@ from graphmill.bulk.items import item_feed
 from graphmill.bulk.models import Model
 from graphmill.bulk.tensors import batched, row_size
 from graphmill.files.arrays import Arrays
-from graphmill.files.images import ImageFiles
+from graphmill.files.media import MediaFiles
 from graphmill.files.tables import Row, Table, Values, unused_name
 from graphmill.requests.items import Packer
 from graphmill.transport.values import to_array
@@ -51,9 +51,9 @@ def encoded_feed(
 
 
 def _on_rows(function: UserFunction, table: Table, picked: list[str]) -> Encode:
-    if not table.of_images:
+    if not table.of_media:
         return lambda values: function({c: values.get(c) for c in picked or table.columns})
-    files = ImageFiles(table.folder, (row.values["path"] for row in table.rows()))
+    files = MediaFiles(table.folder, (row.values["path"] for row in table.rows()))
 
     def on_image(values: Values) -> Any:
         with files.unchanged(values["path"]) as path:
@@ -115,10 +115,12 @@ def _with_items(table: Table, function: UserFunction, encode: Encode) -> tuple[T
     def cells(values: Values) -> list[Any]:
         given = encode(values)
         parts = given if isinstance(given, tuple | list) and len(given) == 2 else [given]
+        if isinstance(given, dict) and "messages" in given:
+            return [given]
         if not all(isinstance(part, str | bytes | PathLike) for part in parts):
             raise InvalidInput(
-                f"{function.name} must give an hf: model a text, a pair of texts, or an image's "
-                f"path or bytes; got a {type(given).__name__}"
+                f"{function.name} must give an hf: model a text, a pair of texts, a chat, or a "
+                f"file's path or bytes; got a {type(given).__name__}"
             )
         return list(map(fspath, parts))
 
@@ -137,4 +139,4 @@ def _with_items(table: Table, function: UserFunction, encode: Encode) -> tuple[T
         return (row if row.error else with_item(row) for row in table.rows())
 
     columns = [*table.columns, *names]
-    return replace(table, columns=columns, rows=rows, folder=Path(), of_images=False), names
+    return replace(table, columns=columns, rows=rows, folder=Path(), of_media=False), names

@@ -13,8 +13,10 @@ from graphmill.bulk.items import usual_columns
 from graphmill.bulk.progress import Reporter
 from graphmill.convert import Converted, convert
 from graphmill.files.cache import cache_key, file_digest
+from graphmill.files.media import IMAGES, RECORDINGS, Media
 from graphmill_models.errors import NotFound
 from graphmill_models.graph.signatures import Signature
+from graphmill_models.items.forms import AUDIO
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Model:
         if self.codec:
             return usual_columns(self.codec)
         return [port.name for port in self.signature.inputs]
+
+    @property
+    def media(self) -> Media:
+        return RECORDINGS if self.codec and self.codec.recipe.form == AUDIO else IMAGES
 
     def install(self, client: Client, name: str, /, **options: Any) -> tuple[Session, Graph]:
         """In a session of that name, which the caller owns."""

@@ -12,6 +12,7 @@ from graphmill.bulk.decoding import decoded, load_decoder
 from graphmill.bulk.feeds import Note
 from graphmill.bulk.functions import UserFunction
 from graphmill.bulk.progress import Reporter
+from graphmill.bulk.prompts import as_columns
 from graphmill.bulk.runs import Run
 from graphmill.bulk.salvage import row_of, salvage
 from graphmill.bulk.tensors import with_row_axis
@@ -44,6 +45,8 @@ class Summary:
     failed: int = 0
     first_failure: str = ""
     truncated: int = 0
+    unfinished: int = 0
+    """Answers that reached their most tokens."""
     missing: int = 0
     """Rows that a cancelled run never uploaded."""
 
@@ -90,6 +93,9 @@ class OutputWriter:
             limit = record.params.get("max_length") or f"the model's {self.codec.recipe.max_length}"
             texts = "text was" if count == 1 else "texts were"
             self.reporter.notify(f"{count:,} {texts} truncated to {limit} tokens")
+        if count := self.summary.unfinished:
+            answers = "answer was" if count == 1 else "answers were"
+            self.reporter.notify(f"{count:,} {answers} cut short, with the finish_reason 'length'")
         return self.summary
 
     def _write_spooled(self) -> None:
@@ -147,6 +153,9 @@ class OutputWriter:
                     )
                 elif self.decoder:
                     answer = decoded(self.decoder, answer, values, f"row {summary.rows:,}")
+                elif self.codec and self.codec.recipe.generation:
+                    summary.unfinished += answer["finish_reason"] == "length"
+                    answer = as_columns(answer, self.kept)
                 yield values, answer, truncated
             self.reporter.show("Writing", summary.rows, self.run.record.rows)
 

@@ -11,6 +11,7 @@ from graphmill.bulk.functions import load_function
 from graphmill.bulk.items import item_feed
 from graphmill.bulk.models import Model
 from graphmill.bulk.params import read_params
+from graphmill.bulk.prompts import Prompt, prompt_feed
 from graphmill.bulk.tensors import tensor_feed
 from graphmill.files.arrays import Arrays
 from graphmill.files.cache import cache_key
@@ -35,6 +36,11 @@ class RunArguments:
     encode: str | None = None
     params: list[str] = field(default_factory=list)
     """Each as KEY=VALUE."""
+    prompt: Prompt | None = None
+
+    def header_names(self, model: Model) -> list[str]:
+        """The columns by which a line is known for the header."""
+        return self.prompt.names if self.prompt else self.columns or model.usual_columns
 
     def precision_for(self, model: Model) -> Precision | None:
         """None if it changes nothing, so that naming the model's own makes no other run."""
@@ -69,10 +75,14 @@ def make_plan(model: Model, source: Input, request: RunArguments) -> RunPlan:
     columns, batch_size, dialect = request.columns, request.batch_size, request.dialect
     encoder = load_function(request.encode) if request.encode else None
     params = read_params(model.codec.recipe if model.codec else None, request.params)
-    data = source.read(columns or model.usual_columns)
+    data = source.read(request.header_names(model))
     if not isinstance(data, Arrays) and not data.columns:
         raise InvalidInput(f"{source.name} is empty")
-    if encoder:
+    if request.prompt and (columns or encoder):
+        raise InvalidInput("--prompt names its own columns, so it takes no --column or --encode")
+    if request.prompt:
+        feed = prompt_feed(data, model.codec, request.prompt, batch_size, params)
+    elif encoder:
         feed = encoded_feed(data, model, encoder, columns, batch_size, params)
     elif model.codec:
         feed = item_feed(data, model.codec, columns, batch_size, params)
@@ -81,7 +91,8 @@ def make_plan(model: Model, source: Input, request: RunArguments) -> RunPlan:
     # Left out unless given, so that a run which was started without them keeps its key.
     precision, function = request.precision_for(model), encoder and ascii(encoder.name)
     optional = (dialect.quotes, dialect.decimal, precision, function, params or None)
-    stated = [option for option in optional if option is not None]
+    prompt = request.prompt and ascii(request.prompt)
+    stated = [option for option in (*optional, prompt) if option is not None]
     options = (source.format, dialect.encoding, columns, batch_size, *stated)
     contents = [source.fingerprint(), *([encoder.fingerprint] if encoder else [])]
     command = cache_key(ascii(model.name), source.place or contents[0], options)

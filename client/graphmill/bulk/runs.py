@@ -24,6 +24,8 @@ from graphmill_models.items.recipes import recipe_of
 
 GROUP = "rows"
 SESSION_PREFIX = "run-"
+TRAINING_GRAPH = "train"
+"""By which a run's session is known for that of a fine-tuning."""
 POLL_SECONDS = 0.25
 STALL_SECONDS = 5.0
 
@@ -62,12 +64,11 @@ class Run:
     @classmethod
     def find(cls, client: Client, name: str) -> "Run | None":
         try:
-            session = client.session(_session_name(name), create=False)
-            group = session.group(GROUP)
+            group = client.find_session(session_name(name)).group(GROUP)
             record = msgspec.json.decode(group.meta["manifest"], type=RunRecord)
         except (NotFound, KeyError):
             return None
-        return cls(name, client, session, group, record)
+        return cls(name, client, client.session(session_name(name)), group, record)
 
     def graph(self) -> Graph:
         return self.session.graph(self.group.graph)
@@ -95,7 +96,7 @@ class Run:
             reporter.notify("Some rows are not uploaded. If `graphmill run` stopped, run it again")
 
 
-def _session_name(name: str) -> str:
+def session_name(name: str) -> str:
     """Prefixed, so that a run can never replace or delete a session of the user's."""
     return check_name("run", SESSION_PREFIX + name)
 
@@ -103,8 +104,11 @@ def _session_name(name: str) -> str:
 def start(client: Client, plan: RunPlan, name: str, lasting: bool, reporter: Reporter) -> Run:
     """Uploads the rows that the server does not have yet."""
     source = plan.model.source
-    if isinstance(source, Deployed) and source.session.name == _session_name(name):
+    if isinstance(source, Deployed) and source.session.name == session_name(name):
         raise InvalidInput(f"the run would replace the session of {source.name}; change its --name")
+    with suppress(NotFound):
+        client.find_session(session_name(name)).graph(TRAINING_GRAPH)
+        raise Conflict(f"a fine-tuning is already named {name}; choose another --name")
     earlier = _earlier_run(client, plan, name, reporter)
     try:
         return _upload(client, plan, name, lasting, earlier, reporter)
@@ -177,10 +181,10 @@ def _install(
     if precision := request.precision_for(model):
         options["precision"] = precision
     if not isinstance(source := model.source, Deployed):
-        return model.install(client, _session_name(name), **options)
+        return model.install(client, session_name(name), **options)
     if source.graph.snapshot.options.max_batch and feed.separable and not request.batch_size:
         options.pop("max_batch", None)
-    session, graph = model.install(client, _session_name(name), **options)
+    session, graph = model.install(client, session_name(name), **options)
     try:
         source.check_reads_only(client, graph, reporter)
     except BaseException:

@@ -33,7 +33,7 @@ def tensor_feed(
 ) -> Feed:
     if isinstance(data, Arrays):
         return _array_feed(data, signature, columns, batch_size)
-    if data.of_images:
+    if data.of_media:
         raise InvalidInput(
             "a .pt2 does not say how its images are resized and normalised. "
             "Save them as a .npy or .npz, use an hf: model, or prepare them with --encode. "

@@ -3,6 +3,8 @@
 Exit status: 0 done, 1 failed, 2 wrong use.
 """
 
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,7 +13,19 @@ from typing import Annotated
 import typer
 
 import graphmill
-from graphmill.cli import batch, deploy, doctor, fleet, jobs, servers, sessions, top
+from graphmill.cli import (
+    accounts,
+    batch,
+    checkpoints,
+    deploy,
+    doctor,
+    fleet,
+    jobs,
+    servers,
+    sessions,
+    top,
+    train,
+)
 from graphmill.cli.display import say
 
 app = typer.Typer(
@@ -42,6 +56,7 @@ def _root(
 
 for _command in (
     batch.run,
+    train.train,
     batch.submit,
     batch.result,
     batch.cancel,
@@ -51,7 +66,11 @@ for _command in (
     servers.worker,
     sessions.graphs,
     sessions.variables,
+    checkpoints.checkpoints,
+    checkpoints.tensorboard,
     top.top,
+    accounts.audit,
+    accounts.usage,
     doctor.doctor,
 ):
     app.command()(_command)
@@ -60,6 +79,10 @@ for _group in (sessions.sessions, jobs.jobs, fleet.workers, fleet.tokens, fleet.
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:
+        # It has the process to itself. Collections are a third of the time to load torch and leave.
+        gc.set_threshold(50_000, 20, 20)
+        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *args, **kwargs: say(f"Warning: {message}")

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 import graphmill
+from graphmill.cli import train
 from graphmill.cli.display import say
-from graphmill.cli.flags import Token, Url
+from graphmill.cli.flags import Encoding, Format, Priority, Quotes, Token, Url
 from graphmill_models.options import Precision
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ Inputs = Annotated[
     typer.Argument(
         metavar="INPUT...",
         help="CSV, TSV, JSON, Parquet, text lines, .npy, .npz or safetensors; text and .npy may "
-        "be gzipped. Also images, a folder of images or of shards, or - for standard input.",
+        "be gzipped. Also images or recordings, a folder of them or of shards, or - for "
+        "standard input.",
     ),
 ]
 Target = Annotated[str, typer.Argument(metavar="ID", help="A job's id, or a detached run's name.")]
@@ -45,18 +47,6 @@ Columns = Annotated[
         "--column", "-c", metavar="C", help="The column or array to read. Repeat it for several."
     ),
 ]
-Format = Annotated[
-    str | None, typer.Option(metavar="F", help="The input's format, if not that of its suffix.")
-]
-Encoding = Annotated[str, typer.Option(metavar="E", help="The encoding of a text input.")]
-Quotes = Annotated[
-    bool | None,
-    typer.Option(
-        "--quotes/--no-quotes",
-        help="Whether quotes enclose the cells of a CSV or TSV. Default: told from the file.",
-        show_default=False,
-    ),
-]
 
 
 def _decimal_mark(mark: str | None) -> str | None:
@@ -72,10 +62,6 @@ Decimal = Annotated[
         callback=_decimal_mark,
         help="The decimal mark, a point or a comma. Default: told from the file.",
     ),
-]
-Priority = Annotated[
-    int | None,
-    typer.Option(metavar="N", min=-(2**31), max=2**31 - 1, help="Higher runs first. Default: 0."),
 ]
 
 
@@ -101,6 +87,17 @@ Params = Annotated[
         help="A setting of an hf: model's task, such as top_k=3. A list is a,b,c or JSON. "
         "Repeat it for several.",
     ),
+]
+PromptText = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TEXT",
+        help="What to ask a model that generates, with {COLUMN} for a row's cell. It is a user's "
+        "message if the model has a chat template.",
+    ),
+]
+System = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="A system message, to go before --prompt.")
 ]
 Truncated = Annotated[
     bool | None,
@@ -141,6 +138,8 @@ def run(
     priority: Priority = None,
     precision: PrecisionName = None,
     params: Params = None,
+    prompt: PromptText = None,
+    system: System = None,
     encode: Encode = None,
     decode: Decode = None,
     truncated: Truncated = None,
@@ -163,6 +162,7 @@ def run(
     from graphmill.bulk.deployed import needs_server
     from graphmill.bulk.outputs import OutputArguments
     from graphmill.bulk.plans import RunArguments
+    from graphmill.bulk.prompts import Prompt
     from graphmill.cli.progress import reporting
     from graphmill.files.readers import Dialect
 
@@ -182,6 +182,7 @@ def run(
         _precision(precision),
         encode,
         params or [],
+        Prompt.of(prompt, system),
     )
     if detach:
         with graphmill.connect(url, token) as client, reporting() as reporter:
@@ -207,6 +208,8 @@ def submit(
     priority: Priority = None,
     precision: PrecisionName = None,
     params: Params = None,
+    prompt: PromptText = None,
+    system: System = None,
     encode: Encode = None,
     url: Url = None,
     token: Token = None,
@@ -214,6 +217,7 @@ def submit(
     """Queue some files on a server, and print the id that `graphmill result` takes."""
     from graphmill.bulk import commands
     from graphmill.bulk.plans import RunArguments
+    from graphmill.bulk.prompts import Prompt
     from graphmill.cli.progress import reporting
     from graphmill.files.readers import Dialect
 
@@ -230,6 +234,7 @@ def submit(
         _precision(precision),
         encode,
         params or [],
+        Prompt.of(prompt, system),
     )
     with graphmill.connect(url, token) as client, reporting() as reporter:
         name = commands.submit(request, client, reporter)
@@ -246,23 +251,30 @@ def result(
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Collect the result of a job or of a detached run."""
+    """Collect the result of a job, or of a detached run or fine-tuning."""
     from graphmill.bulk import commands
     from graphmill.bulk.outputs import OutputArguments
     from graphmill.cli.progress import reporting
 
-    out = OutputArguments.of(_file(output), decode, truncated)
-    with graphmill.connect(url, token) as client, reporting() as reporter:
-        summary = commands.collect(client, target, out, wait, delete, reporter)
+    with graphmill.connect(url, token) as client:
+        if tuning := train.find(client, target):
+            if decode or truncated is not None:
+                raise typer.BadParameter("a fine-tuning takes no --decode or --truncated")
+            train.collect(tuning, _file(output), wait, delete)
+            return
+        out = OutputArguments.of(_file(output), decode, truncated)
+        with reporting() as reporter:
+            summary = commands.collect(client, target, out, wait, delete, reporter)
     _conclude(summary, _file(output))
 
 
 def cancel(target: Target, delete: Delete = False, url: Url = None, token: Token = None) -> None:
-    """Cancel a job, or the unfinished rows of a run."""
+    """Cancel a job, or what is left of a run or fine-tuning."""
     from graphmill.bulk import commands
 
     with graphmill.connect(url, token) as client:
-        say(commands.cancel(client, target, delete))
+        tuning = train.find(client, target)
+        say(train.cancel(tuning, delete) if tuning else commands.cancel(client, target, delete))
 
 
 def _file(output: Path | None) -> Path | None:

@@ -107,5 +107,5 @@ def _example(graph: "Graph") -> str:
     if codec is None or not codec.recipe.is_whole:
         inputs = ", ".join(f'"{name}": <{port}>' for name, port in graph.inputs.items())
         return f'{{"inputs": {{{inputs}}}}}'
-    parts = [{"image": "<base64>"} if part == "image" else f"a {part}" for part in codec.parts]
+    parts = [{p: "<base64>"} if p in ("image", "audio") else f"a {p}" for p in codec.parts]
     return json.dumps({"item": parts[0] if len(parts) == 1 else parts})

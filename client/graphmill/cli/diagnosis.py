@@ -41,7 +41,7 @@ def diagnose(url: str | None, settings: SchedulerSettings, workers: WorkerSettin
     except Error as error:
         remedy = "Point --url or GRAPHMILL_URL at a Graphmill scheduler of this release."
         checks = [Check("scheduler", "fault", f"{redact(address)}: {error}", remedy)]
-    if workers.device_names or (health is None and workers.device_names is None):
+    if workers.device_names != [] and (workers.devices or health is None):
         checks += _run("graphmill_worker.checkup", "devices", workers)
     checks.append(_check_versions(health))
     return sorted(checks, key=lambda check: get_args(Part).index(check.part))

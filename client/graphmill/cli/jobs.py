@@ -8,9 +8,11 @@ import typer
 
 from graphmill.cli import display
 from graphmill.cli.display import Columns, duration, moment, say
-from graphmill.cli.flags import Json, Token, Url, connect
+from graphmill.cli.flags import AllTenants, By, Json, Limit, Tenant, Token, Url, connect
+from graphmill.cli.scopes import Scope
 from graphmill_models import limits
 from graphmill_models.errors import Conflict, InvalidInput, NotFound
+from graphmill_models.ids import job_number
 from graphmill_models.jobs import Status
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ Tags = Annotated[
 Everything = Annotated[bool, typer.Option("--all", help="Use no filter.")]
 
 _ERROR_CHARACTERS = 80
-_FILTERS = ("session", "graph", "status", "tags")
+_FILTERS = ("session", "graph", "status", "tags", "by")
 
 
 def _ran(info: Any) -> bool:
@@ -53,6 +55,7 @@ COLUMNS: Columns[Any] = {
     "kind": lambda info: info.kind,
     "status": lambda info: info.status,
     "submitted": lambda info: moment(info.submitted_at),
+    "by": lambda info: info.submitted_by,
     "compute": lambda info: duration(info.timings.compute) if _ran(info) else None,
     "tags": lambda info: info.tags,
     "error": _short_error,
@@ -66,7 +69,10 @@ def _list(
     graph: Graph = None,
     status: State = None,
     tags: Tags = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=0, help="0 lists them all.")] = 50,
+    by: By = None,
+    limit: Limit = 50,
+    tenant: Tenant = None,
+    all_tenants: AllTenants = False,
     json: Json = False,
     url: Url = None,
     token: Token = None,
@@ -74,19 +80,33 @@ def _list(
     """List, inspect, cancel or retry jobs."""
     if context.invoked_subcommand is not None:
         return
-    client = connect(context, url, token)
-    found = client.jobs(session, graph, status, tags, limit=limit + 1 if limit else None)
-    display.print_listing("jobs", [job.snapshot for job in found[: limit or None]], COLUMNS, json)
+    scope = Scope(context, url, token, tenant, all_tenants)
+    filters = {"session": session, "graph": graph, "status": status, "tags": tags, "by": by}
+    found = newest(scope, limit + 1 if limit else None, **filters)
+    scope.print("jobs", found[: limit or None], COLUMNS, json)
     if len(found) > limit > 0:
         say(f"These are the newest {limit}. --limit shows more.")
 
 
+def newest(scope: Scope, limit: int | None, **filters: Any) -> list[Any]:
+    """The records of the jobs that match. Ids rise with time, across tenants too."""
+    found = scope.gather(lambda client: client.jobs(**filters, limit=limit))
+    found.sort(key=lambda job: -job_number(job.id))
+    return [job.snapshot for job in found[:limit]]
+
+
 @jobs.command()
 def show(
-    context: typer.Context, id: Id, json: Json = False, url: Url = None, token: Token = None
+    context: typer.Context,
+    id: Id,
+    tenant: Tenant = None,
+    json: Json = False,
+    url: Url = None,
+    token: Token = None,
 ) -> None:
     """Describe a job: what it waits for, or how it ended."""
-    info = connect(context, url, token).job(id).info()
+    scope = Scope(context, url, token, tenant, all_tenants=False)
+    info = scope.find(lambda client: client.job(id).info())
     if json:
         display.print_json(info)
         return
@@ -94,6 +114,7 @@ def show(
     display.print_fields(
         {
             "job": info.id,
+            "tenant": info.tenant,
             "session": info.session,
             "graph": info.graph,
             "kind": info.kind,
@@ -102,6 +123,7 @@ def show(
             "priority": info.priority,
             "tags": info.tags,
             "submitted": moment(info.submitted_at),
+            "submitted by": info.submitted_by,
             "started": moment(info.started_at),
             "ended": moment(info.ended_at),
             "worker": info.worker,
@@ -122,16 +144,41 @@ def cancel(
     graph: Graph = None,
     status: State = None,
     tags: Tags = None,
+    by: By = None,
     everything: Everything = False,
+    tenant: Tenant = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Cancel jobs, by id or by filter."""
     filters = _filters(context)
-    client = connect(context, url, token)
+    client = connect(context, url, token, tenant)
     chosen = [client.job(id) for id in ids or ()]
     count = sum(job.cancel() for job in chosen) if ids else client.cancel_jobs(**filters)
     say(f"Cancelled {count:,} {'job' if count == 1 else 'jobs'}.")
+
+
+@jobs.command()
+def delete_results(
+    context: typer.Context,
+    ids: Ids = None,
+    session: Session = None,
+    graph: Graph = None,
+    status: State = None,
+    tags: Tags = None,
+    by: By = None,
+    everything: Everything = False,
+    tenant: Tenant = None,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Free the results of jobs that have ended, by id or by filter."""
+    filters = _filters(context)
+    client = connect(context, url, token, tenant)
+    for job in [client.job(id) for id in ids or ()]:
+        job.delete_result()
+    count = len(ids) if ids else client.delete_results(**filters)
+    say(f"Deleted {count:,} {'result' if count == 1 else 'results'}.")
 
 
 @jobs.command()
@@ -142,7 +189,9 @@ def retry(
     graph: Graph = None,
     status: State = None,
     tags: Tags = None,
+    by: By = None,
     everything: Everything = False,
+    tenant: Tenant = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
@@ -152,7 +201,7 @@ def retry(
         raise typer.BadParameter(
             "only failed and cancelled jobs are retried", param_hint="--status"
         )
-    client = connect(context, url, token)
+    client = connect(context, url, token, tenant)
     chosen = ids or [job.id for job in reversed(client.jobs(**filters))]
     count = 0
     for at in range(0, len(chosen), limits.PAGE_SIZE):
@@ -182,6 +231,8 @@ def dump(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .npz or .safetensors file to save.")
     ] = None,
+    tenant: Tenant = None,
+    json: Json = False,
     url: Url = None,
     token: Token = None,
 ) -> None:
@@ -196,16 +247,17 @@ def dump(
         check_writable(output)
     arrays = {
         f"{layer}/{node}/{part}": LazyArray.of(array)
-        for layer, nodes in connect(context, url, token).job(id).dump().items()
+        for layer, nodes in connect(context, url, token, tenant).job(id).dump().items()
         for node, parts in nodes.items()
         for part, array in parts.items()
     }
     if output is None:
-        columns: Columns[str] = {
-            "layer/node/part": str,
-            "type": lambda name: f"{arrays[name].dtype}{list(arrays[name].shape)}",
+        records = [{"name": n, "dtype": str(a.dtype), "shape": a.shape} for n, a in arrays.items()]
+        columns: Columns[dict[str, Any]] = {
+            "layer/node/part": lambda tensor: tensor["name"],
+            "type": lambda tensor: f"{tensor['dtype']}{list(tensor['shape'])}",
         }
-        display.print_listing("tensors", list(arrays), columns, as_json=False)
+        display.print_listing("tensors", records, columns, json)
         return
     with atomically(output) as file:
         writers[output.suffix](file, arrays)
@@ -219,6 +271,7 @@ def profile(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also save a trace, for Perfetto.")
     ] = None,
+    tenant: Tenant = None,
     json: Json = False,
     url: Url = None,
     token: Token = None,
@@ -228,7 +281,7 @@ def profile(
 
     if output:
         check_writable(output)
-    found = connect(context, url, token).job(id).profile()
+    found = connect(context, url, token, tenant).job(id).profile()
     if json:
         display.print_json(found.nodes)
     else:

@@ -19,11 +19,12 @@ class RateColumn(ProgressColumn):
     def render(self, task: Task) -> Text:
         if task.total is None:
             return Text(str(timedelta(seconds=round(task.elapsed or 0))))
-        parts = [f"{task.completed:,.0f}/{task.total:,.0f} rows"]
+        unit = task.fields["unit"]
+        parts = [f"{task.completed:,.0f}/{task.total:,.0f} {unit}"]
         if speed := task.speed:
-            parts.append(f"{speed:,.{0 if speed >= 10 else 1}f} rows/s")
+            parts.append(f"{speed:,.{0 if speed >= 10 else 1}f} {unit}/s")
             parts.append(f"{timedelta(seconds=round(task.time_remaining or 0))} left")
-        return Text(", ".join(parts))
+        return Text(", ".join(filter(None, [*parts, task.fields["news"]])))
 
 
 class RichReporter:
@@ -37,18 +38,27 @@ class RichReporter:
     def notify(self, message: str) -> None:
         self._progress.console.out(printable(message), highlight=False)
 
-    def show(self, stage: str, done: int = 0, total: int | None = None) -> None:
+    def show(
+        self,
+        stage: str,
+        done: int = 0,
+        total: int | None = None,
+        unit: str = "rows",
+        news: str = "",
+    ) -> None:
         now, progress = time.monotonic(), self._progress
         if stage != self._stage:
             if self._stage:
                 progress.remove_task(self._task)
             # Rows that an earlier run finished must not count towards this one's rate.
-            self._task = progress.add_task(printable(stage), total=total, completed=done)
+            self._task = progress.add_task(
+                printable(stage), total=total, completed=done, unit=unit, news=news
+            )
             self._stage = stage
         elif done != total and now - self._redrawn < REDRAW_SECONDS:
             return
         self._redrawn = now
-        progress.update(self._task, completed=done)
+        progress.update(self._task, completed=done, news=printable(news))
         due = now - self._logged > LOG_SECONDS or (stage == "Running" and done == total)
         if progress.disable and total and due:
             self._logged = now

@@ -5,75 +5,99 @@ from contextlib import suppress
 from typing import Any
 
 import typer
+from msgspec import Struct
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from graphmill import Client, NotFound, Session, Unauthorized, Unavailable
+from graphmill import Client, NotFound, Unavailable
 from graphmill.cli import fleet, jobs, sessions
 from graphmill.cli.display import Columns, printable, table
+from graphmill.cli.scopes import Scope
+from graphmill_models.api.fleet import TenantInfo, WorkerInfo
+from graphmill_models.api.jobs import JobInfo
+from graphmill_models.api.sessions import SessionInfo
 
 _SESSIONS = 10
 _TENANTS = 5
 _FAILURES = 5
 
 
+class Update(Struct):
+    tenant: str | None
+    """The one whose sessions and jobs these are, or None for all."""
+    queued: int
+    running: int
+    workers: list[WorkerInfo]
+    tenants: list[TenantInfo]
+    """For an operator, those that have jobs. The busiest come first, as do the sessions."""
+    sessions: list[SessionInfo]
+    failed: list[JobInfo]
+
+
 class Screen:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._steps: dict[str, tuple[float, int]] = {}
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._steps: dict[tuple[str, str], tuple[float, int]] = {}
+
+    def read(self) -> Update:
+        scope = self._scope
+        infos = [session.snapshot for session in scope.gather(Client.sessions)]
+        return Update(
+            None if scope.all_tenants else scope.tenant,
+            sum(info.queued for info in infos),
+            sum(info.running for info in infos),
+            scope.client.workers(),
+            sorted((t for t in scope.tenants() if t.jobs), key=lambda tenant: -tenant.jobs),
+            sorted(infos, key=lambda info: (-info.running - info.queued, info.state != "open")),
+            jobs.newest(scope, _FAILURES, status="failed"),
+        )
 
     def lines(self) -> list[Text]:
-        workers, found = self._client.workers(), self._client.sessions()
-        found.sort(
-            key=lambda s: (-s.snapshot.running - s.snapshot.queued, s.snapshot.state != "open")
-        )
+        scope, now = self._scope, self.read()
         rates, reasons = {}, {}
-        for session in found[:_SESSIONS]:
-            with suppress(NotFound):
-                rates[session.name] = self._rate(session)
-                reasons[session.name] = self._waiting_for(session)
+        for info in now.sessions[:_SESSIONS]:
+            with suppress(NotFound), scope.acting_in(info.tenant) as client:
+                rates[_key(info)] = self._rate(client, info)
+                reasons[_key(info)] = _waiting_for(client, info)
         columns: Columns[Any] = {
             **sessions.COLUMNS,
-            "jobs/s": lambda info: rates.get(info.name),
-            "waiting for": lambda info: reasons.get(info.name),
+            "jobs/s": lambda info: rates.get(_key(info)),
+            "waiting for": lambda info: reasons.get(_key(info)),
         }
-        infos = [session.snapshot for session in found]
         totals = (
-            f"{self._client.url}  {time.strftime('%H:%M:%S')}  workers {len(workers)}  "
-            f"sessions {len(infos)}  queued {sum(info.queued for info in infos):,}  "
-            f"running {sum(info.running for info in infos):,}"
+            f"{scope.client.url}  {time.strftime('%H:%M:%S')}  workers {len(now.workers)}  "
+            f"{scope}: sessions {len(now.sessions)}  queued {now.queued:,}  running {now.running:,}"
         )
-        failed = [job.snapshot for job in self._client.jobs(status="failed", limit=_FAILURES)]
-        failure_columns = {
-            key: jobs.COLUMNS[key] for key in ("session", "graph", "submitted", "error")
+        hint = scope.hint(now.tenants)
+        failures = {"failed job": jobs.COLUMNS["job"]} | {
+            key: jobs.COLUMNS[key] for key in ("session", "graph", "submitted", "by", "error")
         }
         return [
             Text(totals, style="bold"),
-            *_section(workers, fleet.WORKER_COLUMNS),
-            *_section(self._busiest_tenants(), fleet.TENANT_COLUMNS),
-            *_section(infos[:_SESSIONS], columns),
-            *_section(failed, {"failed job": jobs.COLUMNS["job"], **failure_columns}),
+            *([Text(hint, style="yellow")] if hint else []),
+            *_section(now.workers, fleet.worker_columns(scope.tenant)),
+            *_section(now.tenants[:_TENANTS], fleet.TENANT_COLUMNS),
+            *_section(now.sessions[:_SESSIONS], scope.columns(columns)),
+            *_section(now.failed, scope.columns(failures)),
         ]
 
-    def _busiest_tenants(self) -> list[Any]:
-        """The sessions shown are one tenant's, so an operator is told where else work waits."""
-        try:
-            busy = [tenant for tenant in self._client.tenants() if tenant.waiting]
-        except Unauthorized:
-            return []
-        return sorted(busy, key=lambda tenant: -tenant.waiting)[:_TENANTS]
-
-    def _rate(self, session: Session) -> str | None:
-        now, steps = time.monotonic(), sum(graph.snapshot.steps for graph in session.graphs())
-        before, self._steps[session.name] = self._steps.get(session.name), (now, steps)
+    def _rate(self, client: Client, info: SessionInfo) -> str | None:
+        graphs = client.find_session(info.name).graphs()
+        now, steps = time.monotonic(), sum(graph.snapshot.steps for graph in graphs)
+        before, self._steps[_key(info)] = self._steps.get(_key(info)), (now, steps)
         return before and f"{max(0, steps - before[1]) / (now - before[0]):,.0f}"
 
-    def _waiting_for(self, session: Session) -> str | None:
-        if session.snapshot.running or not session.snapshot.queued:
-            return None
-        newest = self._client.jobs(session.name, status="queued", limit=1)
-        return newest[0].info().waiting_for if newest else None
+
+def _key(info: SessionInfo) -> tuple[str, str]:
+    return info.tenant, info.name
+
+
+def _waiting_for(client: Client, info: SessionInfo) -> str | None:
+    if info.running or not info.queued:
+        return None
+    newest = client.jobs(info.name, status="queued", limit=1)
+    return newest[0].info().waiting_for if newest else None
 
 
 def _section(records: list[Any], columns: Columns[Any]) -> list[Text]:
@@ -83,9 +107,8 @@ def _section(records: list[Any], columns: Columns[Any]) -> list[Text]:
     return [Text(), Text(heading, style="bold cyan"), *map(Text, rows)]
 
 
-def watch(client: Client, interval: float, once: bool) -> None:
-    screen, console = Screen(client), Console()
-    lines = screen.lines()
+def watch(screen: Screen, interval: float, once: bool) -> None:
+    console, lines = Console(), screen.lines()
     if once or not console.is_terminal:
         typer.echo("\n".join(line.plain for line in lines))
         return

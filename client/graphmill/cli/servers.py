@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 SettingsT = TypeVar("SettingsT", bound="Settings")
 
+_WORKER_TOKEN = "worker-token"
+
 
 def _flag(text: str, metavar: str, default: str | bool = False) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(help=text, metavar=metavar, show_default=default)
@@ -33,13 +35,15 @@ Blobs = Annotated[str | None, _flag("A folder, or s3://BUCKET/PREFIX.", "URL", "
 TlsCert = Annotated[Path | None, _flag("A PEM certificate, to serve HTTPS.", "FILE")]
 TlsKey = Annotated[Path | None, _flag("The certificate's private key.", "FILE")]
 Devices = Annotated[
-    str | None, _flag("One worker for each, as in cuda:0,cuda:1.", "LIST", "every GPU, else cpu")
+    str | None,
+    _flag("One worker for each, as in cuda:0,cuda:1, or gpus.", "LIST", "every GPU, else cpu"),
 ]
 Memory = Annotated[
     str | None, _flag("Each worker's memory budget, as in 8GiB.", "SIZE", "from the device")
 ]
 Cache = Annotated[Path | None, _flag("Where fetched weights and builds are kept.", "DIR")]
 CacheSize = Annotated[str | None, _flag("The most that the cache may hold.", "SIZE", "50GiB")]
+Probes = Annotated[str | None, _flag("Where to answer /healthz and /readyz.", "HOST:PORT")]
 LogFormat = Annotated[str | None, _flag("text or json.", "FORMAT", "text")]
 
 
@@ -99,6 +103,7 @@ def worker(
     memory: Memory = None,
     cache: Cache = None,
     cache_size: CacheSize = None,
+    probes: Probes = None,
     log_format: LogFormat = None,
 ) -> None:
     """Run one worker for each device, and replace any that dies."""
@@ -136,6 +141,8 @@ def _serve(settings: "SchedulerSettings", workers: "WorkerSettings") -> None:
     settings = replace(
         settings, token=settings.token or own_token, port=settings.port or free_port()
     )
+    if settings.token and not settings.worker_token:
+        settings = replace(settings, worker_token=private.secret(home / _WORKER_TOKEN))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -159,9 +166,14 @@ def _invite(settings: "SchedulerSettings", own_token: str | None) -> None:
     if not settings.broker and not private.redis_program():
         _say("Workers on other boxes cannot join until redis-server is installed on this one.")
         return
+    # Whoever chose the tokens may be logging this, as a service manager does.
+    token = settings.worker_token if own_token else "..."
     _say("To add another box's devices, run there:")
-    url = cluster.public_url(settings)
-    _say(f"  GRAPHMILL_TOKEN={own_token or '...'} graphmill worker --url {url}")
+    _say(f"  GRAPHMILL_TOKEN={token} graphmill worker --url {cluster.public_url(settings)}")
+    if not own_token:
+        given = os.environ.get("GRAPHMILL_WORKER_TOKEN")
+        place = "GRAPHMILL_WORKER_TOKEN" if given else settings.home / _WORKER_TOKEN
+        _say(f"The workers' token is in {place}")
 
 
 def _say(message: str) -> None:

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from graphmill.cli.flags import Token, Url, connect
+from graphmill.cli.display import print_json
+from graphmill.cli.flags import AllTenants, Tenant, Token, Url
+from graphmill.cli.scopes import Scope
 
 
 def top(
@@ -13,10 +15,17 @@ def top(
         float, typer.Option(min=0.1, max=3600, help="Seconds between updates.")
     ] = 1,
     once: Annotated[bool, typer.Option("--once", help="Print one update, and leave.")] = False,
+    tenant: Tenant = None,
+    all_tenants: AllTenants = False,
+    json: Annotated[bool, typer.Option("--json", help="Print one update as JSON.")] = False,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Watch workers, sessions and jobs, live."""
-    from graphmill.cli.screen import watch
+    from graphmill.cli.screen import Screen, watch
 
-    watch(connect(context, url, token, patience=0), interval, once)
+    screen = Screen(Scope(context, url, token, tenant, all_tenants, patience=0))
+    if json:
+        print_json(screen.read())
+    else:
+        watch(screen, interval, once)

@@ -1,11 +1,13 @@
 """From an export's nodes to Graphmill's."""
 
 import math
+import re
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from graphmill.convert import exports
+from graphmill.convert.autocasts import IdleAutocast, idle_autocast
 from graphmill.convert.exports import Body, Choice, ExportedNode
 from graphmill.convert.trees import Names
 from graphmill_models import limits
@@ -73,11 +75,14 @@ _WRAPPERS = frozenset(
 class NodeContext(NamedTuple):
     device: str
     """The kind of device that the model was exported on."""
+    warnings: list[str]
+    """Those of the whole export, so far."""
     layer: str = ""
     depth: int = 0
     autocast: bool = False
     exact: bool = False
     """Inside `autocast(enabled=False)`, for whichever device."""
+    idle: IdleAutocast | None = None
 
 
 class Writer:
@@ -87,14 +92,17 @@ class Writer:
         self._inputs: list[str] = []
         self._nodes: list[Node] = []
         self._names = Names()
+        self.recomputed = 0
+        """The mark for the nodes that are added next."""
 
     def input(self, name: str) -> Ref:
         self._inputs.append(self._names.claim(name))
         return Ref(self._inputs[-1])
 
     def add(self, node: Node) -> Ref:
-        self._nodes.append(msgspec.structs.replace(node, name=self._names.claim(node.name)))
-        return Ref(self._nodes[-1].name)
+        name = self._names.claim(node.name)
+        self._nodes.append(msgspec.structs.replace(node, name=name, recomputed=self.recomputed))
+        return Ref(name)
 
     def aten(self, operator: str, layer: str = "", /, **kwargs: Argument) -> Ref:
         name = operator.partition(".")[0]
@@ -128,6 +136,7 @@ class Scope:
         )
         self._written_in_place: dict[Ref, Ref] = {}
         for call in body.nodes:
+            writer.recomputed = _recomputed(call)
             self._translate(call)
         self.outputs: list[Argument] = [self._argument(output) for output in body.outputs]
 
@@ -157,12 +166,22 @@ class Scope:
                 for argument in call.inputs
                 if (key := renamed.get(argument.name, argument.name))
             }
-            exact = self._context.exact and operators.family(op) in precision.PRODUCTS
+            exact = operators.family(op) in precision.PRODUCTS and self._is_kept_exact(call)
             node = Node(name, op, [], kwargs, layer, self._gives_default_float(call), exact)
         else:
             where = f"layer {layer!r}" if layer else "the model"
             raise InvalidGraph(validation.refusal(op, where))
         return self._add(node, call)
+
+    def _is_kept_exact(self, product: ExportedNode) -> bool:
+        """Also warns of a lower precision that the model asks for here, and does not get."""
+        context = self._context
+        if context.idle is None:
+            return context.exact
+        warning = context.idle.warning(product, context.device)
+        if warning and warning not in context.warnings:
+            context.warnings.append(warning)
+        return not context.idle.is_on(product)
 
     def _add(self, node: Node, call: ExportedNode) -> None:
         if isinstance(message := node.kwargs.get("assert_msg"), str):
@@ -194,7 +213,10 @@ class Scope:
             case [{"as_bool": bool(enabled)}, graph, *operands] if node.op == _SET_GRAD:
                 self._inline(call, graph, operands, inner, detach=not enabled)
             case [{"as_string": device}, dtype, {"as_bool": bool(enabled)}, _, graph, *operands]:
-                inner = inner._replace(exact=not enabled)
+                idle = idle_autocast(device, self._argument(dtype), enabled)
+                inner = inner._replace(
+                    exact=not enabled, idle=idle if device != inner.device else None
+                )
                 if device != inner.device or not (enabled or inner.autocast):
                     return self._inline(call, graph, operands, inner, detach=False)
                 block = _block(graph, inner._replace(autocast=enabled))
@@ -333,6 +355,11 @@ def _layer(call: ExportedNode) -> str:
     path = entry[1] if len(entry) > 2 else ""
     # Export gives this made-up path to the nodes that its own passes add.
     return "" if path == "_empty_nn_module_stack_from_metadata_hook" else path
+
+
+def _recomputed(call: ExportedNode) -> int:
+    found = re.search(rf'"{exports.RECOMPUTED}": (\d{{1,9}})', call.metadata.custom)
+    return int(found[1]) if found else 0
 
 
 def _body(choice: Choice) -> Body:

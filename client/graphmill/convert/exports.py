@@ -78,8 +78,20 @@ class NamedArgument(Struct):
     arg: Choice
 
 
+RECOMPUTED = "graphmill_recomputed"
+"""The annotation that numbers a call of `torch.utils.checkpoint`."""
+
+AUTOCAST = "graphmill_autocast"
+"""The annotation that says whether the model asked for the innermost autocast block to be on.
+
+Torch records a block for CUDA as off on a box with no GPU, whatever was asked.
+"""
+
+
 class Metadata(Struct):
     nn_module_stack: str = ""
+    custom: str = ""
+    """Annotations, in JSON."""
 
 
 class ExportedNode(Struct):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -54,9 +54,8 @@ def translate(export: Export) -> Converted:
     except (msgspec.ValidationError, RecursionError, OverflowError, ValueError) as error:
         raise InvalidGraph(f"the export is malformed ({error}); export it again") from None
     # Which custom operators may run is for the server to say.
-    return Converted(
-        validation.parse(data, graphs.custom_operators(converted.graph)), converted.weights
-    )
+    graph = validation.parse(data, graphs.custom_operators(converted.graph))
+    return replace(converted, graph=graph)
 
 
 class _Translation:
@@ -87,14 +86,15 @@ class _Translation:
         for at, given in inputs.items():
             values[at] = received[given.leaf.name]
         devices = {meta.device.type for meta in body.tensor_values.values()} - {"cpu"}
-        scope = Scope(self.writer, body, values, NodeContext(min(devices, default="cpu")))
+        context = NodeContext(min(devices, default="cpu"), [])
+        scope = Scope(self.writer, body, values, context)
         outputs = self._outputs(scope.outputs, shapes)
         graph = Graph(
             signature=shapes.signature([port for port, _ in outputs]),
             variables=list(self.variables.values()),
             body=self.writer.block([value for _, value in outputs]),
         )
-        return Converted(graph, self.weights)
+        return Converted(graph, self.weights, context.warnings)
 
     def _variable(self, spec: Choice) -> Ref | None:
         """The variable that an input of the export is, or None for a caller's argument."""

@@ -7,10 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphmill.files import images, joins
+from graphmill.files import joins
 from graphmill.files.arrays import Arrays
 from graphmill.files.cache import cache_key
-from graphmill.files.readers import PACKED, Dialect, Source, format_of, known_format, open_source
+from graphmill.files.media import IMAGES, Media, skipped_notice, visible_files
+from graphmill.files.readers import (
+    MEDIA_FILE,
+    PACKED,
+    Dialect,
+    Source,
+    format_of,
+    known_format,
+    open_source,
+)
 from graphmill.files.tables import Table
 from graphmill_models.errors import InvalidInput, NotFound
 
@@ -51,21 +60,26 @@ Input = Source | Shards
 
 @contextmanager
 def open_input(
-    names: Sequence[str], format: str | None = None, wanted: Collection[str] = (), **options: Any
+    names: Sequence[str],
+    format: str | None = None,
+    wanted: Collection[str] = (),
+    media: Media = IMAGES,
+    **options: Any,
 ) -> Iterator[Input]:
     """Takes what `open_source` does, in the order given, and also folders of shards."""
     files: list[str] = []
     notices: list[str] = []
     for name in names:
-        if holds_shards(name, format):
-            shards, skipped = _list_shards(Path(name), format)
+        if holds_shards(name, format, media):
+            shards, skipped = _list_shards(Path(name), format, media)
             files += map(str, shards)
-            notices += images.skipped_notice(Path(name), skipped)
+            notices += skipped_notice(Path(name), skipped)
         else:
             files.append(name)
     _refuse_repeats(files)
     with ExitStack() as stack:
-        sources = [stack.enter_context(open_source(f, format, wanted, **options)) for f in files]
+        opened = (open_source(file, format, wanted, media, **options) for file in files)
+        sources = list(map(stack.enter_context, opened))
         if len(names) == 1 and files == list(names):
             yield sources[0]
             return
@@ -74,7 +88,9 @@ def open_input(
         yield Shards(label, sources, ascii([Path(name).resolve() for name in names]), notices)
 
 
-def check_paths(names: Sequence[str], format: str | None, output: Path | None) -> None:
+def check_paths(
+    names: Sequence[str], format: str | None, output: Path | None, media: Media = IMAGES
+) -> None:
     """For a command to call before its work. An output must never replace or join the input."""
     written = output and output.resolve()
     for name in names:
@@ -83,7 +99,7 @@ def check_paths(names: Sequence[str], format: str | None, output: Path | None) -
             raise NotFound(f"the input {name} does not exist")
         if written == path:
             raise InvalidInput(f"the output {output} is the input; choose another name")
-        inside = written and written.is_relative_to(path) and holds_shards(name, format)
+        inside = written and written.is_relative_to(path) and holds_shards(name, format, media)
         if written and inside and not _is_marked(written.relative_to(path)):
             raise InvalidInput(
                 f"the output {output} lies among the shards in {name}, where it would be read as "
@@ -91,22 +107,22 @@ def check_paths(names: Sequence[str], format: str | None, output: Path | None) -
             )
 
 
-def holds_shards(name: str, format: str | None) -> bool:
+def holds_shards(name: str, format: str | None, media: Media) -> bool:
     """Images often lie beside a table of labels, so a folder with any is one of images."""
     if name == "-" or not Path(name).is_dir():
         return False
     if format:
-        return known_format(format, name) != "image"
-    return not any(images.image_paths(Path(name)))
+        return known_format(format, name, media) != MEDIA_FILE
+    return not any(media.paths(Path(name)))
 
 
-def _list_shards(folder: Path, format: str | None) -> tuple[list[Path], list[Path]]:
+def _list_shards(folder: Path, format: str | None, media: Media) -> tuple[list[Path], list[Path]]:
     """The shards in order, and the other files that the user should hear were skipped."""
     if (folder / "_delta_log").is_dir():
         raise InvalidInput(
             f"{folder} is a Delta table, whose files also hold deleted rows. Export it as Parquet"
         )
-    found = sorted(images.visible_files(folder), key=_natural_order)
+    found = sorted(visible_files(folder), key=_natural_order)
     unmarked = [path for path in found if not _is_marked(path.relative_to(folder))]
     formats = {path: format_of(_unpacked(path)) for path in found}
     kinds = sorted({kind for path in unmarked if (kind := formats[path])})
@@ -121,7 +137,7 @@ def _list_shards(folder: Path, format: str | None) -> tuple[list[Path], list[Pat
     shards = [path for path in unmarked if formats[path] in kinds] or unmarked * bool(format)
     if not shards:
         raise InvalidInput(
-            f"{folder} holds no images, and no files in a known format. "
+            f"{folder} holds no {media.noun}, and no files in a known format. "
             "If its files have no suffix, name their format with --format"
         )
     others = set(found).difference(shards)
@@ -159,7 +175,12 @@ def _refuse_repeats(files: list[str]) -> None:
 
 
 def _refuse_other_formats(sources: list[Source]) -> None:
-    kinds = {"image" if s.format == "folder" else s.format: s.name for s in reversed(sources)}
+    kinds = {
+        source.media.noun[:-1]
+        if source.format in ("folder", MEDIA_FILE)
+        else source.format: source.name
+        for source in reversed(sources)
+    }
     if len(kinds) > 1:
         found = ", and ".join(f"{name} is {kind}" for kind, name in kinds.items())
         raise InvalidInput(f"the inputs must have one format, but {found}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from graphmill.files.arrays import Arrays, LazyArray
-from graphmill.files.images import image_row
+from graphmill.files.media import path_row
 from graphmill.files.tables import Row, Table
 from graphmill_models.arrays import Array
 from graphmill_models.errors import InvalidInput
@@ -21,12 +21,12 @@ def join_tables(name: str, parts: list[Table], keys_vary: bool, notices: list[st
     # Writers leave an empty shard, with or without a header, where a partition had no rows.
     parts = [part for part in parts if part.count] or [max(parts, key=lambda p: len(p.columns))]
     first, count = parts[0], sum(part.count for part in parts)
-    if first.of_images:
+    if first.of_media:
         return replace(
             first,
             name=name,
             count=count,
-            rows=lambda: _image_rows(parts),
+            rows=lambda: _path_rows(parts),
             folder=Path(),
             notices=notices,
         )
@@ -52,11 +52,11 @@ def join_tables(name: str, parts: list[Table], keys_vary: bool, notices: list[st
     )
 
 
-def _image_rows(parts: list[Table]) -> Iterator[Row]:
+def _path_rows(parts: list[Table]) -> Iterator[Row]:
     """With paths as the user would type them, since two folders may hold the same names."""
     for part in parts:
         for row in part.rows():
-            yield row if row.error else image_row(str(Path(part.folder or "", row.values["path"])))
+            yield row if row.error else path_row(str(Path(part.folder or "", row.values["path"])))
 
 
 def _renaming(part: Table, first: Table) -> dict[str, str]:

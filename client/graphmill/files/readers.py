@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphmill.files import arrays, images
+from graphmill.files import arrays, media
 from graphmill.files.arrays import Arrays
+from graphmill.files.media import IMAGES, Media
 from graphmill.files.snapshots import FileSnapshot, GzipSnapshot
 from graphmill.files.tables import Table
 from graphmill.files.text import delimited, headers, lines, objects
@@ -22,6 +23,9 @@ ARRAY_FORMATS = ("npy", "npz", "safetensors")
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "txt", *ARRAY_FORMATS)
 ALIASES = {"tab": "tsv", "json": "jsonl", "ndjson": "jsonl", "pq": "parquet", "text": "txt"}
 PACKED = ("gz", "bz2", "xz", "zst", "lz4", "snappy")
+
+MEDIA_FILE = "image"
+"""The format of one recording too. An interrupted run is found by this name, so it stays."""
 
 _READ_IN_ORDER = ("csv", "tsv", "jsonl", "txt", "npy")
 
@@ -46,6 +50,7 @@ class Source:
     dialect: Dialect
     snapshot: FileSnapshot
     is_stream: bool = False
+    media: Media = IMAGES
 
     @property
     def place(self) -> str:
@@ -57,9 +62,9 @@ class Source:
         text = lines.TextFile(self.snapshot, self.dialect.encoding)
         match self.format:
             case "folder":
-                return images.read_folder(self.path)
-            case "image":
-                return images.read_image(self.path)
+                return media.read_folder(self.path, self.media)
+            case format if format == MEDIA_FILE:
+                return media.read_one(self.path)
             case "csv":
                 return delimited.read_delimited(text, ",", wanted, self.dialect.quotes)
             case "tsv":
@@ -84,7 +89,7 @@ class Source:
         if self.format != "folder":
             return self.snapshot.digest()
         digest = hashlib.sha256()
-        for path in images.image_paths(self.path):
+        for path in self.media.paths(self.path):
             stat = path.stat() if path.exists() else path.lstat()
             entry = (path.relative_to(self.path).parts, stat.st_size, stat.st_mtime_ns)
             digest.update(ascii(entry).encode())
@@ -97,9 +102,13 @@ class Source:
 
 @contextmanager
 def open_source(
-    name: str, format: str | None = None, wanted: Collection[str] = (), **options: Any
+    name: str,
+    format: str | None = None,
+    wanted: Collection[str] = (),
+    media: Media = IMAGES,
+    **options: Any,
 ) -> Iterator[Source]:
-    """A file, a folder of images, or `-` for standard input. `options` are those of a `Dialect`.
+    """A file, a folder of `media`, or `-` for standard input. `options` are those of a `Dialect`.
 
     A stream is first copied to disk. It is taken for CSV if it opens with a `wanted` column's name.
     """
@@ -107,8 +116,8 @@ def open_source(
     if name != "-" and not path.exists():
         raise NotFound(f"the input {name} does not exist")
     if name != "-" and (path.is_dir() or path.is_file()):
-        format = "folder" if path.is_dir() else known_format(format or _suffix(path), name)
-        yield Source(path, name, format, dialect, _snapshot(path, name, format))
+        format = "folder" if path.is_dir() else known_format(format or _suffix(path), name, media)
+        yield Source(path, name, format, dialect, _snapshot(path, name, format), media=media)
     else:
         label = "standard input" if name == "-" else name
         format = format and known_format(format, label)
@@ -141,10 +150,10 @@ def format_of(path: Path) -> str | None:
     return ALIASES.get(suffix, suffix if suffix in FORMATS else None)
 
 
-def known_format(format: str, name: str) -> str:
+def known_format(format: str, name: str, media: Media = IMAGES) -> str:
     format = format.lower().removeprefix(".").removesuffix(".gz")
-    if f".{format}" in images.SUFFIXES:
-        return "image"
+    if f".{format}" in media.suffixes:
+        return MEDIA_FILE
     if (format := ALIASES.get(format, format)) in FORMATS:
         return format
     advice = {
@@ -153,7 +162,7 @@ def known_format(format: str, name: str) -> str:
         "gz": "Name what it holds, as in --format csv",
     }.get(format, "Name one with --format")
     raise InvalidInput(
-        f"cannot read {name}: expected one of {', '.join(FORMATS)}, or a folder of images; "
+        f"cannot read {name}: expected one of {', '.join(FORMATS)}, or a folder of {media.noun}; "
         f"got {format or 'no suffix'}. {advice}"
     )
 

@@ -43,7 +43,7 @@ class Table:
     """What the paths in its cells are relative to. None if its files lie in several."""
     schema: str = ""
     """A Parquet file's column types, for the output to keep."""
-    of_images: bool = False
+    of_media: bool = False
     all_text: bool = False
     """Its cells have no types, so numbers are spelled as their author's country spells them."""
     notices: list[str] = field(default_factory=list)

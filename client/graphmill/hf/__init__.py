@@ -3,6 +3,7 @@
 Only the first use of a model imports torch. After that its export and tokenizer come from disk.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,10 @@ import msgspec
 from graphmill.convert import Converted, convert
 from graphmill.files.cache import cache_folder, cache_key
 from graphmill.files.writers import atomically
+from graphmill.hf import adapters
 from graphmill.hf.codecs import open_codec
 from graphmill.hf.repositories import Repository, installed
+from graphmill.hf.tasks import find_task
 from graphmill.hf.tokenizers import cached_file
 from graphmill_models.codecs.codec import Codec
 from graphmill_models.items.recipes import Recipe
@@ -31,26 +34,28 @@ class HubModel:
     codec: dict[str, str]
     """What `open_codec` takes, in this process or another."""
     files: dict[str, bytes]
-    """What its recipe names by hash, to be uploaded with the graph."""
+    """To be kept with the graph: what its recipe names by hash, or else what a tuning needs."""
 
 
 def load(name: str) -> HubModel:
     """The model of that hub name or in that folder, with or without `hf:` before it."""
     libraries = installed("torch", "transformers")
     repository = Repository.find(name.removeprefix("hf:"))
-    key = cache_key(repository.name, repository.revision, libraries, _EXPORT_VERSION)
+    is_adapter = not repository.file("config.json")
+    base = adapters.base_of(repository) if is_adapter else None
+    revisions = (repository.revision, base.revision) if base else repository.revision
+    key = cache_key(repository.name, revisions, libraries, _EXPORT_VERSION)
     folder = cache_folder("hf")
     if repository.is_offline and not (folder / f"{key}.json").exists():
         key += "-offline"  # It may lack settings, so it must not stand in for an online export.
     program, record = folder / f"{key}.pt2", folder / f"{key}.json"
     if not (program.exists() and record.exists()) or _files(record.read_bytes()) is None:
-        from graphmill.hf.tasks import find_task
+        with adapters.merged(repository, base) if base else nullcontext(repository) as whole:
+            task, chain = find_task(whole)
+            from graphmill.hf.exports import export
 
-        task, chain = find_task(repository)
-        from graphmill.hf.exports import export
-
-        with atomically(program) as file:
-            recipe = export(repository, task, chain, file)
+            with atomically(program) as file:
+                recipe = export(whole, task, chain, file)
         with atomically(record) as file:
             file.write(msgspec.json.encode(recipe))
     text = record.read_text(encoding="utf-8")

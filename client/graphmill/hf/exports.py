@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from PIL import Image
 from torch import nn
 
+from graphmill.hf import generators
 from graphmill.hf.codecs import load_processor, open_recipe, process
 from graphmill.hf.modules import MODEL_FILE, Chain
 from graphmill.hf.processors import processor_name, settings_of
 from graphmill.hf.repositories import Repository, quietly
-from graphmill.hf.served import PADDING, ImageModel, Inputs, Served, TextModel
+from graphmill.hf.served import PADDING, ImageModel, Inputs, Served, TextModel, load_weights
 from graphmill.hf.settings import EncoderSettings, ModelSettings, PoolingSettings
 from graphmill.hf.stages import Stages, activation
 from graphmill.hf.tasks import IMAGE_VECTORS, saved_activation, usual_activation
@@ -37,6 +38,8 @@ _LOADERS = {
 
 def export(repository: Repository, task: Task, chain: Chain | None, file: BinaryIO) -> Recipe:
     """Writes the model to `file` as a .pt2."""
+    if task in ("text-generation", "speech-recognition"):
+        return generators.export(repository, task, file)
     model = _load_model(repository, task, chain or Chain())
     recipe, last = Recipe(repository.name, repository.revision, task), None
     embeds = task.endswith("-embedding")
@@ -85,16 +88,9 @@ def _load_model(repository: Repository, task: Task, chain: Chain) -> Any:
         has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         loader = "AutoModelForTextEncoding" if has_encoder else "AutoModel"
     options = msgspec.to_builtins(encoder.model_kwargs)
-    model, report = repository.pretrained(
-        getattr(transformers, loader), config=config, output_loading_info=True, **options
-    )
     # Tokens' vectors never pass through BERT's own pooler, so many models are saved without it.
     unused = ("pooler.",) if encoder.handover[0] == "last_hidden_state" else ()
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
-        raise InvalidGraph(
-            f"hf:{repository.name} has no weights for {', '.join(missing[:4])}, "
-            "so its answers would be random. Fine-tune it for the task first"
-        )
+    model = load_weights(repository, loader, unused, config=config, **options)
     if unused and getattr(model, "pooler", None) is not None:
         model.pooler = None
     for name in chain.model.keep_in_fp32_modules or ():
@@ -213,6 +209,13 @@ def _max_length(model: Any, tokenizer: Any, encoder: EncoderSettings) -> int:
     if not (chosen and getattr(model.config, "rope_parameters", None)):
         limit = min(limit, _positions(model))
     return limit if limit < _NO_LIMIT else DEFAULT_MAX_LENGTH
+
+
+def longest_text(config: Any, tokenizer: Any) -> int:
+    """The most tokens that a model reads, found without loading its weights."""
+    with torch.device("meta"), quietly():
+        loader: Any = transformers.AutoModel
+        return _max_length(loader.from_config(config), tokenizer, EncoderSettings())
 
 
 def _positions(model: Any) -> int:

@@ -14,7 +14,11 @@ from graphmill.files.cache import cache_key, file_digest
 from graphmill_models.errors import Conflict, InvalidGraph, NotFound, Unauthorized, Unavailable
 from graphmill_models.items.recipes import Recipe
 
+ADAPTER_FILE = "adapter_config.json"
+
+_DEFINING_FILES = ("config.json", ADAPTER_FILE)
 _MODEL_SUFFIXES = (".bin", ".jinja", ".json", ".model", ".safetensors", ".txt")
+_EXPORT_IT = "Export the model with torch.export, and add the .pt2"
 
 
 def installed(*libraries: str) -> list[str]:
@@ -31,13 +35,15 @@ class Repository:
     """A hub name, or a folder's absolute path."""
     revision: str
     """The hub's commit, or a digest of the folder."""
+    merged_in: str = ""
+    """For an adapter: the folder that holds the whole model, whose files are read instead."""
 
     @classmethod
     def find(cls, name: str) -> "Repository":
         """A folder wins over a hub model of the same name. `NAME@REVISION` pins the latter."""
         folder = Path(name).expanduser()
         if name and folder.is_dir():
-            if not (folder / "config.json").is_file():
+            if not any((folder / file).is_file() for file in _DEFINING_FILES):
                 raise InvalidGraph(
                     f"{name} has no config.json; expected a folder that save_pretrained wrote"
                 )
@@ -45,7 +51,7 @@ class Repository:
         if name.startswith(("/", ".", "~")):
             raise NotFound(f"the model folder {name} does not exist")
         name, _, revision = name.partition("@")
-        config = cls(name, revision or "main").file("config.json")
+        config = next(filter(None, map(cls(name, revision or "main").file, _DEFINING_FILES)), None)
         if config is None:
             raise NotFound(
                 f"hf:{name} is not a folder, nor a model on the hub with a config.json. "
@@ -76,6 +82,10 @@ class Repository:
         return Path(self.name).is_absolute()
 
     @property
+    def is_adapter(self) -> bool:
+        return self.file(ADAPTER_FILE) is not None
+
+    @property
     def is_offline(self) -> bool:
         """A settings file that was never downloaded then looks like one that does not exist."""
         if self.is_folder:
@@ -85,8 +95,8 @@ class Repository:
         return bool(constants.HF_HUB_OFFLINE)
 
     def file(self, path: str) -> Path | None:
-        if self.is_folder:
-            return found if (found := Path(self.name, path)).is_file() else None
+        if self.is_folder or self.merged_in:
+            return found if (found := Path(self.merged_in or self.name, path)).is_file() else None
         from huggingface_hub import errors, hf_hub_download
 
         try:
@@ -121,19 +131,19 @@ class Repository:
         except ValueError as error:
             raise InvalidGraph(f"{path} of hf:{self.name} is not JSON: {error}") from None
 
-    def unsupported(self, path: str, reason: str) -> InvalidGraph:
+    def unsupported(self, path: str, reason: str, advice: str = _EXPORT_IT) -> InvalidGraph:
         return InvalidGraph(
             f"cannot apply {path} of hf:{self.name}: {reason}. Without that its answers could "
-            "differ from its library's. Export the model with torch.export, and add the .pt2"
+            f"differ from its library's. {advice}"
         )
 
     def pretrained(self, loader: Any, **options: Any) -> Any:
         """Loads with one of transformers' classes. Code that comes with a model never runs."""
-        revision = {} if self.is_folder else {"revision": self.revision}
+        revision = {} if self.is_folder or self.merged_in else {"revision": self.revision}
         try:
             with quietly():
                 return loader.from_pretrained(
-                    self.name, trust_remote_code=False, **revision, **options
+                    self.merged_in or self.name, trust_remote_code=False, **revision, **options
                 )
         except Exception as error:
             # Each library underneath has errors of its own for a missing or damaged file.

@@ -4,15 +4,33 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
+from graphmill.hf.repositories import Repository
 from graphmill.hf.stages import Stages
+from graphmill_models.errors import InvalidGraph
 from graphmill_models.items.recipes import Task
 
 PADDING = -1
 """Stands for padding in a model that has no token for it. Any real one could end a text."""
 
 Inputs = dict[str, Tensor]
+
+
+def load_weights(
+    repository: Repository, loader: str, unused: tuple[str, ...] = (), **options: Any
+) -> Any:
+    """With the class of transformers that has that name. `unused` weights may be missing."""
+    model, report = repository.pretrained(
+        getattr(transformers, loader), output_loading_info=True, **options
+    )
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
+        raise InvalidGraph(
+            f"hf:{repository.name} has no weights for {', '.join(missing[:4])}, "
+            "so its answers would be random. Fine-tune it for the task first"
+        )
+    return model.eval()
 
 
 class Served(nn.Module):

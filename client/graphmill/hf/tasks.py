@@ -8,10 +8,7 @@ from graphmill_models.errors import InvalidGraph
 from graphmill_models.items.recipes import Activation, Task
 
 _OTHER_TASKS = {
-    "ForCausalLM": "text generation",
-    "LMHeadModel": "text generation",
-    "WhisperForConditionalGeneration": "speech recognition",
-    "ForConditionalGeneration": "text generation",
+    "ForConditionalGeneration": "generation, with an encoder that is not T5's or Whisper's",
     "MarianMTModel": "translation",
     "VisionEncoderDecoderModel": "image-to-text",
     "ForMaskedLM": "fill-mask",
@@ -20,11 +17,12 @@ _OTHER_TASKS = {
     "ForObjectDetection": "object detection",
     "Segmentation": "image segmentation",
     "ForDepthEstimation": "depth estimation",
-    "ForCTC": "speech recognition",
+    "ForCTC": "speech recognition without a decoder",
     "ForAudioClassification": "audio classification",
     "CLIPModel": "zero-shot image classification",
     "Model": "feature extraction, with no pooling of its own",
 }
+_T5 = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "MT5ForConditionalGeneration")
 ENCODER_DECODERS = ("bart", "mbart", "mvp", "t5", "mt5")
 """The classifiers of that kind whose head reads the decoder's state at the last end token."""
 IMAGE_VECTORS = {
@@ -52,7 +50,7 @@ _MAY_NAME_CODE = (
 def find_task(repository: Repository) -> tuple[Task, Chain | None]:
     """The task, and what sentence-transformers saved for it."""
     config = repository.json("config.json")
-    _check_plain(repository, config)
+    check_plain(repository)
     architecture = (config.get("architectures") or ["an unnamed architecture"])[0]
     chain = read_chain(repository)
     if chain and not chain.is_cross_encoder:
@@ -72,6 +70,10 @@ def find_task(repository: Repository) -> tuple[Task, Chain | None]:
         return "image-classification", None
     if architecture.endswith("ForQuestionAnswering") and not chain:
         return "question-answering", None
+    if architecture.endswith(("ForCausalLM", "LMHeadModel")) or architecture in _T5:
+        return "text-generation", None
+    if architecture == "WhisperForConditionalGeneration":
+        return "speech-recognition", None
     if architecture in IMAGE_VECTORS and not chain:
         return "image-embedding", None
     if architecture.endswith("Model") and "image_size" in config:
@@ -82,15 +84,15 @@ def find_task(repository: Repository) -> tuple[Task, Chain | None]:
         )
     tasks = (task for ending, task in _OTHER_TASKS.items() if architecture.endswith(ending))
     task = next(tasks, "another task")
-    advice = "use an LLM server" if task == "text generation" else "export it with torch.export"
     raise InvalidGraph(
         f"hf:{repository.name} is a model for {task} ({architecture}); expected one for "
-        f"{', '.join(get_args(Task))}. For this one, {advice}"
+        f"{', '.join(get_args(Task))}. For this one, export it with torch.export"
     )
 
 
-def _check_plain(repository: Repository, config: dict[str, Any]) -> None:
+def check_plain(repository: Repository) -> None:
     """transformers applies its own files' settings when it loads them. These are the exceptions."""
+    config = repository.json("config.json")
     if "pretrained_cfg" in config:
         raise InvalidGraph(
             f"hf:{repository.name} is a timm model; expected a transformers one. "
@@ -106,10 +108,10 @@ def _check_plain(repository: Repository, config: dict[str, Any]) -> None:
             )
     if config.get("quantization_config"):
         raise repository.unsupported("config.json", "`quantization_config` needs other kernels")
-    if repository.file("adapter_config.json"):
+    if repository.is_adapter:
         raise InvalidGraph(
-            f"hf:{repository.name} has a peft adapter (adapter_config.json). "
-            "Merge it into the weights with merge_and_unload(), and save that to another folder"
+            f"hf:{repository.name} has a peft adapter (adapter_config.json), where a whole model "
+            "is needed. Merge it with merge_and_unload(), and save that to another folder"
         )
 
 

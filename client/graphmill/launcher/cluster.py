@@ -2,11 +2,13 @@
 
 import atexit
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Self
@@ -14,6 +16,7 @@ from typing import IO, Self
 from msgspec.structs import replace
 
 from graphmill_models.errors import InvalidInput, Unavailable
+from graphmill_models.logs import ON_CPU_INSTEAD
 from graphmill_models.settings import SchedulerSettings, WorkerSettings
 
 LOG_FILE = "graphmill.log"
@@ -24,7 +27,7 @@ ANY_HOSTS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _NOT_INHERITED = {
     *("GRAPHMILL_URL", "GRAPHMILL_TOKEN", "GRAPHMILL_HOST", "GRAPHMILL_PORT"),
     *("GRAPHMILL_DATABASE", "GRAPHMILL_BROKER", "GRAPHMILL_WORKER_BROKER", "GRAPHMILL_BLOBS"),
-    *("GRAPHMILL_TLS_CERT", "GRAPHMILL_TLS_KEY"),
+    *("GRAPHMILL_TLS_CERT", "GRAPHMILL_TLS_KEY", "GRAPHMILL_WORKER_TOKEN", "GRAPHMILL_PROBES"),
 }
 """These describe some other server, whose data a private one must not touch."""
 
@@ -98,14 +101,16 @@ class Cluster:
         assert self._keeper.stdout
         with self._keeper.stdout as news:
             line = news.readline().strip()
-        if line == READY:
-            return
-        self._keeper.wait()
+        if line != READY:
+            self._keeper.wait()
         if log:
             log.seek(start)
-            last_lines = log.read().decode(errors="replace").splitlines()[-15:]
-            line = "\n".join([line, *last_lines])
-        raise Unavailable(f"Graphmill could not start: {line}")
+        logged = log.read().decode(errors="replace") if log else ""
+        if line != READY:
+            last_lines = [line, *logged.splitlines()[-15:]]
+            raise Unavailable("Graphmill could not start: " + "\n".join(last_lines))
+        if found := re.search(f'{ON_CPU_INSTEAD}[^"\n]*', logged):
+            warnings.warn(found[0], stacklevel=1)
 
 
 def launch(

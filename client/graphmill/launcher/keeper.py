@@ -45,13 +45,18 @@ class _Stopped(Exception):
 
 
 class _Child:
-    def __init__(self, name: str, command: list[str], folder: Path | None = None) -> None:
+    def __init__(self, name: str, command: list[str], folder: Path | None, token: str) -> None:
         self.name, self._command, self._folder = name, command, folder
+        self._environment = os.environ | {"GRAPHMILL_TOKEN": token}
         self.start()
 
     def start(self) -> None:
         self.process = subprocess.Popen(
-            self._command, cwd=self._folder, stdout=sys.stderr, preexec_fn=_die_with_keeper
+            self._command,
+            cwd=self._folder,
+            env=self._environment,
+            stdout=sys.stderr,
+            preexec_fn=_die_with_keeper,
         )
 
     def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
@@ -98,12 +103,14 @@ class Keeper:
         _check_free(self._settings.host, self._settings.port)
         if not self._settings.broker:
             self._start_broker(endings)
-        endings.callback(self._add("scheduler", _module("graphmill_scheduler")).stop)
+        token = self._settings.token
+        worker_token = self._settings.worker_token or token
+        endings.callback(self._add("scheduler", _module("graphmill_scheduler"), token=token).stop)
         supervisor = None
         if self._workers.device_names != []:
-            supervisor = self._add("worker", _module("graphmill_worker"))
+            supervisor = self._add("worker", _module("graphmill_worker"), token=worker_token)
             endings.callback(self._stop_workers, supervisor)
-        with closing(Transport(self._workers.url, self._settings.token, 0, timeout=2)) as transport:
+        with closing(Transport(self._workers.url, token, 0, timeout=2)) as transport:
             if not self._wait_for(lambda: _all_joined(transport, supervisor), _START_SECONDS):
                 raise Unavailable(f"it was not ready after {_START_SECONDS:g} s")
 
@@ -125,8 +132,10 @@ class Keeper:
             if not self._wait_for(lambda: _answers(publisher), _STOP_SECONDS):
                 raise Unavailable(f"Redis does not answer; see {broker.folder / 'redis.log'}")
 
-    def _add(self, name: str, command: list[str], folder: Path | None = None) -> _Child:
-        self._parts.append(_Child(name, command, folder))
+    def _add(
+        self, name: str, command: list[str], folder: Path | None = None, token: str | None = None
+    ) -> _Child:
+        self._parts.append(_Child(name, command, folder, token or ""))
         return self._parts[-1]
 
     def _wait_for(self, condition: Callable[[], bool], seconds: float) -> bool:
@@ -209,5 +218,5 @@ def _all_joined(transport: Transport, supervisor: _Child | None) -> bool:
 
 def main(parent: str, lifetime: str) -> int:
     settings = SchedulerSettings.from_environment()
-    logs.configure(settings.log_format, settings.log_level, [settings.token])
+    logs.configure(settings.log_format, settings.log_level, [settings.token, settings.worker_token])
     return Keeper(settings, int(parent), lifetime == "temporary").run()

@@ -11,6 +11,7 @@ from graphmill.requests import raw
 from graphmill.requests.arguments import checked, parse_options, plain
 from graphmill.transport.blobs import Blobs, to_tensor
 from graphmill.transport.values import to_array
+from graphmill_models import limits
 from graphmill_models.api import jobs as api
 from graphmill_models.arrays import numpy_dtype
 from graphmill_models.errors import InvalidInput
@@ -22,6 +23,8 @@ from graphmill_models.tensors import Output, Shape, Tensor
 _OWN_OPTIONS = ("key", "seed", "lr")
 _ITEM_OVERHEAD = 128
 _ERROR_CHARACTERS = 2000
+_REFERENCE_BYTES = 256
+"""About what it takes to name a blob and to record that a job needs it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +32,14 @@ class Item:
     """An element for `submit_all` that says more than its inputs.
 
     `note` comes back with the result, unread. An item with an `error` is recorded as a failed job,
-    so that a row that could not be read still has its place.
+    so that a row that could not be read still has its place. Inputs that are `reused`, as a batch
+    is in every epoch, are stored once even if they are small.
     """
 
     inputs: Any = None
     note: bytes = b""
     error: str | None = None
+    reused: bool = False
 
 
 class Packed(Struct, gc=False):
@@ -91,12 +96,14 @@ class Packer:
 
     def pack(self, element: Any, item: api.Item) -> Packed:
         """Completes `item` with `element`: inputs, a raw item, or an `Item`."""
+        inline = limits.INLINE_BYTES
         if type(element) is Item:
+            inline = _REFERENCE_BYTES if element.reused else inline
             item.note = _note(element)
             if element.error is not None:
                 return failed(element, item, element.error)
             element = element.inputs
-        if self.recipe and raw.is_raw(element, self._ports):
+        if self.recipe and (self.recipe.generation or raw.is_raw(element, self._ports)):
             return _pack_raw(self.recipe, element, item)
         if type(element) is raw.EncodedInputs:
             item.codec = element.stamp
@@ -110,7 +117,7 @@ class Packer:
                     inputs[name] = value
                     continue
                 value = to_array(f"input {name!r}", value, dtype)
-            inputs[name] = to_tensor(value, dtype, blobs)
+            inputs[name] = to_tensor(value, dtype, blobs, inline)
             shapes.append(value.shape)
             size += value.nbytes
         if shapes != self._passed and len(shapes) == len(inputs):

@@ -33,8 +33,8 @@ def is_raw(element: Any, inputs: Collection[str]) -> bool:
 
 def pack(recipe: Recipe, item: Any) -> Tensors:
     """The model's task says what a string is: to a text model always text, and else a path."""
-    if recipe.form == forms.IMAGE:
-        return forms.pack_item(_image_file(item))
+    if recipe.form != forms.TEXT:
+        return forms.pack_item(_file(recipe.form, item), recipe.form)
     if isinstance(item, _FILES) or _is_picture(item):
         raise InvalidInput(
             f"this {recipe.task} model takes text, as a str; got a {type(item).__name__}"
@@ -42,21 +42,24 @@ def pack(recipe: Recipe, item: Any) -> Tensors:
     return forms.pack_item(dict(item) if isinstance(item, Mapping) else item)
 
 
-def _image_file(item: Any) -> bytes:
+def _file(form: str, item: Any) -> bytes:
     if isinstance(item, bytes | bytearray | memoryview):
         return bytes(item)
-    if _is_picture(item):
+    if _is_picture(item) and form == forms.IMAGE:
         from graphmill_models.codecs.pictures import open_picture
 
         open_picture(item).save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
         return file.getvalue()
     if not isinstance(item, str | os.PathLike):
-        raise InvalidInput(f"an image is a path, bytes or a Pillow image; got {item!r:.60}")
+        kinds = (
+            "a path, bytes or a Pillow image" if form == forms.IMAGE else "a file's path or bytes"
+        )
+        raise InvalidInput(f"{forms.NOUNS[form]} is {kinds}; got {item!r:.60}")
     try:
-        forms.check_size(forms.IMAGE, (path := Path(item)).stat().st_size)
+        forms.check_size(form, (path := Path(item)).stat().st_size)
         return path.read_bytes()
     except (OSError, ValueError) as error:
-        raise InvalidInput(f"cannot read the image: {error!s:.300}") from None
+        raise InvalidInput(f"cannot read the {form[1:]}: {error!s:.300}") from None
 
 
 def _is_picture(value: object) -> bool:

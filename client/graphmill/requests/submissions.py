@@ -13,6 +13,7 @@ from graphmill.requests.items import CallOptions, Packed, Packer, inputs_of, pac
 from graphmill.transport import blobs
 from graphmill.transport.links import BackgroundTask, Link
 from graphmill_models import limits
+from graphmill_models.api import stacks
 from graphmill_models.api.jobs import EXTEND_DRAFT, SUBMIT, Accepted, ExtendDraft, Item, Submit
 from graphmill_models.errors import Overloaded
 from graphmill_models.options import JobOptions
@@ -33,6 +34,9 @@ class Target:
 
     async def submit(self, chunk: list[Packed], template: Submit) -> Accepted:
         request = replace(template, items=await self._upload(chunk), key=fresh_key())
+        may_stack = len(chunk) > 1 and not (request.group or request.draft)
+        if may_stack and (stack := stacks.of_items(request.items)):
+            request.items, request.count = [stack], len(chunk)
         return await self.link.call(SUBMIT, request, session=self.session, graph=self.graph)
 
     async def submit_together(self, waiting: deque[Packed], options: JobOptions) -> Accepted:

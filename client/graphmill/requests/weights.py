@@ -36,7 +36,7 @@ async def upload_model(
     from graphmill.convert import Converted, convert
 
     parse_options(GraphOptions, options)
-    codec = {}
+    codec, kept = {}, {}
     if isinstance(model, str) and model.startswith("hf:"):
         if example is not None or dynamic_shapes is not None:
             raise InvalidGraph(
@@ -45,7 +45,8 @@ async def upload_model(
         model = await link.offload(partial(hf.load, model))
     if isinstance(model, hf.HubModel):
         files = {name: partial(memoryview, data) for name, data in model.files.items()}
-        await upload_lazily(link, files)
+        digests = await upload_lazily(link, files)
+        kept = {} if model.codec else digests  # A recipe names its own.
         model, codec, options = model.converted, model.codec, {**model.options, **options}
     if not isinstance(model, Converted):
         export = partial(
@@ -57,6 +58,7 @@ async def upload_model(
     graph = (await upload_lazily(link, {"graph": lambda: data}))["graph"]
     chosen = parse_options(GraphOptions, options)
     request = AddGraph(graph, weights, chosen, codec=codec, wrong_gradients=model.wrong_gradients)
+    request.files = kept
     return request, model.warnings
 
 

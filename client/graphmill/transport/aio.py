@@ -50,10 +50,12 @@ class _Response(NamedTuple):
 
 
 class LoopLink(Link):
-    def __init__(self, url: str | None, token: str | None, patience: float | None) -> None:
+    def __init__(
+        self, url: str | None, token: str | None, patience: float | None, tenant: str | None = None
+    ) -> None:
         super().__init__(url, token, patience)
-        self._headers = exchanges.headers(self._token)
-        self._blocking = ThreadLink(self.url, self._token, patience)
+        self._headers = exchanges.headers(self._token, tenant)
+        self._blocking = ThreadLink(self.url, self._token, patience, tenant)
         self._tasks: set[asyncio.Task[None]] = set()
         self._bucket = exchanges.BucketAccess()
 

@@ -23,9 +23,9 @@ _TRUST_SECONDS = 30.0
 """An offer is then made again, since deleting a session frees its blobs even if they are held."""
 
 
-def to_tensor(array: Array, dtype: str, blobs: Blobs) -> Tensor:
+def to_tensor(array: Array, dtype: str, blobs: Blobs, inline: int = limits.INLINE_BYTES) -> Tensor:
     """Adds to `blobs` what must be uploaded before the tensor is used."""
-    if array.nbytes <= limits.INLINE_BYTES:
+    if array.nbytes <= inline:
         return Tensor(dtype, array.shape, array.tobytes())
     byte_size(dtype, array.shape)
     data = raw(array)
@@ -35,7 +35,7 @@ def to_tensor(array: Array, dtype: str, blobs: Blobs) -> Tensor:
 
 async def upload(link: Link, blobs: Blobs) -> None:
     """Uploads jobs' inputs, a few at a time, since each waits for the scheduler's disk."""
-    large = sum(map(len, blobs.values())) >= _ASK_FIRST_BYTES
+    large = len(blobs) > _PARALLEL_UPLOADS or sum(map(len, blobs.values())) >= _ASK_FIRST_BYTES
     todo = await _missing(link, list(blobs)) if large else list(blobs)
 
     async def upload_each(names: list[Digest]) -> None:

@@ -244,9 +244,11 @@ class ThreadSignal:
 
 
 class ThreadLink(Link):
-    def __init__(self, url: str | None, token: str | None, patience: float | None) -> None:
+    def __init__(
+        self, url: str | None, token: str | None, patience: float | None, tenant: str | None = None
+    ) -> None:
         super().__init__(url, token, patience)
-        self._transport = Transport(self.url, self._token, patience=0)
+        self._transport = Transport(self.url, self._token, patience=0, tenant=tenant)
         self.owned = ExitStack()
         """What ends with the link, such as a local cluster."""
         self.owned.callback(self._transport.close)

@@ -22,3 +22,14 @@ class Empty(Request):
 
 class Changed(Struct):
     count: int
+
+
+class Actor(Struct, frozen=True):
+    """The token that did something. It is still named once it has been revoked."""
+
+    id: str
+    """`GRAPHMILL_TOKEN` is the scheduler's own, and `anonymous` a caller with none."""
+    label: str | None = None
+
+    def __str__(self) -> str:
+        return self.label or self.id

@@ -4,13 +4,15 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from graphmill_models.api.basics import Empty, Request
+from graphmill_models.api.basics import Actor, Empty, Request
 from graphmill_models.api.routes import Role, Route
 from graphmill_models.ids import DEFAULT_TENANT, Name, Serial, Text
 
 WORKER = "/v1/workers/{worker}"
+TENANT = "/v1/tenants/{tenant}"
 
 WorkerState = Literal["active", "draining", "drained"]
+TenantState = Literal["active", "deleting", "deleted"]
 
 
 class ContextInfo(Struct, frozen=True):
@@ -57,6 +59,8 @@ class SetTenant(Request):
     max_bytes: Serial | None = None
     confined: bool | None = None
     """Whether only the workers that are dedicated to it may serve it."""
+    max_devices: Annotated[int, Meta(ge=1, le=1_000_000)] | Literal["any"] | None = None
+    """The most shared workers that may run its jobs at once. `any` lifts the cap."""
 
 
 class TenantInfo(Struct):
@@ -70,6 +74,12 @@ class TenantInfo(Struct):
     confined: bool = False
     inline_bytes: int = 0
     """Inputs, notes and results in SQL. With the blobs' `stored_bytes`, they fill `max_bytes`."""
+    max_devices: int | None = None
+    state: TenantState = "active"
+    devices: int = 0
+    """The shared workers that are running its jobs."""
+    jobs: int = 0
+    """Those that are queued or running."""
 
 
 class Tenants(Struct):
@@ -80,8 +90,11 @@ class CreateToken(Request):
     role: Role = "client"
     tenant: Name = DEFAULT_TENANT
     label: Text | None = None
+    """Who holds it. It is shown on all that the token makes or does."""
     dedicated: bool = False
     """Makes a worker's token that serves its tenant alone. Otherwise it is a shared worker's."""
+    expires_in: Annotated[float, Meta(gt=0, le=1e10)] | None = None
+    """Seconds. By default it lasts until it is revoked."""
 
 
 class TokenInfo(Struct):
@@ -93,6 +106,10 @@ class TokenInfo(Struct):
     secret: str | None = None
     """Only in the reply that creates it."""
     dedicated: bool = False
+    expires_at: float | None = None
+    last_used_at: float | None = None
+    """Up to a minute behind."""
+    created_by: Actor | None = None
 
 
 class Tokens(Struct):
@@ -104,9 +121,8 @@ DRAIN = Route("POST", WORKER + "/drain", Empty, Empty, "Move all work off a work
 RESUME = Route("POST", WORKER + "/resume", Empty, Empty, "Undo a drain", "operator")
 EVICT = Route("POST", WORKER + "/evict", Evict, Empty, "Free a worker's memory", "operator")
 LIST_TENANTS = Route("GET", "/v1/tenants", Empty, Tenants, "List tenants", "operator")
-SET_TENANT = Route(
-    "PUT", "/v1/tenants/{tenant}", SetTenant, TenantInfo, "Weight, limit or confine one", "operator"
-)
+SET_TENANT = Route("PUT", TENANT, SetTenant, TenantInfo, "Weight, limit or confine one", "operator")
+DELETE_TENANT = Route("DELETE", TENANT, Empty, Empty, "Remove one, with all its data", "operator")
 LIST_TOKENS = Route("GET", "/v1/tokens", Empty, Tokens, "List tokens", "operator")
 CREATE_TOKEN = Route("POST", "/v1/tokens", CreateToken, TokenInfo, "Create a token", "operator")
 REVOKE_TOKEN = Route("DELETE", "/v1/tokens/{token}", Empty, Empty, "Revoke a token", "operator")

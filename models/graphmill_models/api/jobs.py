@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from graphmill_models import limits
-from graphmill_models.api.basics import Changed, Empty, PageSize, Request, Wait
+from graphmill_models.api.basics import Actor, Changed, Empty, PageSize, Request, Wait
 from graphmill_models.api.routes import Route
 from graphmill_models.api.sessions import GRAPH, SESSION, Notes
 from graphmill_models.errors import Failure
@@ -34,6 +34,8 @@ class Item(Request, gc=False):
     """In place of `inputs`, on an `hf:` graph: a text, a pair of texts or an image."""
     codec: Text | None = None
     """On inputs from a client's `encode`: the `encoding_stamp` that the graph must still have."""
+    flush: bool = False
+    """In place of `inputs`, on a training graph: applies the gradients that have accumulated."""
 
 
 Items = Annotated[list[Item], Meta(min_length=1, max_length=limits.JOBS_PER_REQUEST)]
@@ -56,6 +58,8 @@ class Submit(Request):
     """Holds the `start` items that come before these."""
     params: dict[str, Any] | None = None
     """Short for `options.params`."""
+    count: Annotated[int, Meta(ge=1, le=limits.JOBS_PER_REQUEST)] = 1
+    """Over one, its only item is a stack: each input has the `data` of so many jobs."""
 
 
 class ExtendDraft(Request):
@@ -93,6 +97,8 @@ class Result(Struct, omit_defaults=True, gc=False):
     truncated: bool = False
     codec: str = ""
     """Tells a client's `decode` which codec reads these outputs."""
+    count: int = 1
+    """Over one, it is a stack of so many jobs."""
 
 
 class Accepted(Struct):
@@ -105,6 +111,8 @@ class Await(Request):
     ids: Annotated[list[str], Meta(min_length=1, max_length=limits.JOBS_PER_REQUEST)]
     wait: Wait = 0
     until: Literal["all", "any"] = "all"
+    stacks: bool = False
+    """In MessagePack, a result may then stand for `count` consecutive jobs."""
 
 
 class Results(Struct):
@@ -137,6 +145,24 @@ class JobInfo(Struct):
     tokens: int = 0
     """How many the model read of a raw item."""
     truncated: bool = False
+    tenant: str = ""
+    submitted_by: Actor | None = None
+    cancelling: bool = False
+    """It was cancelled while it ran as a writer, so its worker decides how it ends."""
+
+
+class ReadText(Request):
+    after: Serial = 0
+    """How many characters the caller has."""
+    wait: Wait = 0
+
+
+class NewText(Struct, omit_defaults=True):
+    """What a job has generated past those. It is stored, so it never changes."""
+
+    text: str = ""
+    result: Result | None = None
+    """Once the job has ended. All of its text is then in its answer."""
 
 
 class Insights(Struct):
@@ -156,6 +182,10 @@ class Selection(Request):
     """A job must have them all."""
     ids: Annotated[list[str], Meta(max_length=limits.JOBS_PER_REQUEST)] = []
     """If any are given, a job must be one of them."""
+    by: Text | None = None
+    """The label or id of the token that submitted it."""
+    before: str | None = None
+    """A job must have a lower id, and so have been submitted earlier."""
 
 
 class ListJobs(Selection):
@@ -210,6 +240,7 @@ class GroupInfo(Struct):
     succeeded: int
     failed: int
     cancelled: int
+    created_by: Actor | None = None
 
     @property
     def ended(self) -> bool:
@@ -267,10 +298,14 @@ AWAIT = Route("POST", "/v1/results", Await, Results, "Wait for jobs to end")
 FEED = Route("GET", "/v1/finished", ReadFeed, Jobs, "Follow jobs as they end")
 LIST_JOBS = Route("GET", "/v1/jobs", ListJobs, Jobs, "List jobs")
 GET_JOB = Route("GET", JOB, Empty, JobInfo, "Describe a job")
+FOLLOW = Route("GET", JOB + "/text", ReadText, NewText, "Wait for a job to generate more text")
 GET_INSIGHTS = Route("GET", JOB + "/insights", Empty, Insights, "Get a job's dump and profile")
 GET_INPUTS = Route("GET", JOB + "/inputs", Empty, JobInputs, "Get a failed job's inputs")
 CANCEL = Route("POST", JOB + "/cancel", Empty, Cancelled, "Cancel a job")
 CANCEL_MANY = Route("POST", "/v1/cancellations", Selection, Changed, "Cancel the jobs selected")
+DELETE_RESULTS = Route(
+    "POST", "/v1/deletions", Selection, Changed, "Delete the results of the jobs selected"
+)
 RETRY = Route("POST", "/v1/retries", Retry, Accepted, "Submit failed or cancelled jobs anew")
 
 OPEN_GROUP = Route("PUT", GROUP, OpenGroup, GroupInfo, "Create a group, or find where it stopped")

@@ -6,10 +6,11 @@ large for the broker, which the worker fetches. `graphmill.nudge` asks for a hea
 A dedicated worker has no broker, and learns of both by `POLL`.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
+from graphmill_models import limits
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.blobs import Missing, Offer
 from graphmill_models.api.fleet import WORKER, WorkerState
@@ -17,8 +18,8 @@ from graphmill_models.api.routes import Route
 from graphmill_models.errors import Failure
 from graphmill_models.graph.optimizers import Training
 from graphmill_models.ids import Name, Serial
-from graphmill_models.jobs import Call, Dump, NodeTime, Timings
-from graphmill_models.options import GraphOptions, Layout
+from graphmill_models.jobs import Call, Dump, NodeTime, Timings, Update
+from graphmill_models.options import GraphOptions, HeldLayout
 from graphmill_models.tensors import Digest, Tensors, TensorSpec
 
 VERSION = 2
@@ -48,6 +49,17 @@ class Revision(Struct, frozen=True):
     codec: dict[str, str] = {}
 
 
+class Piece(Struct, omit_defaults=True, gc=False):
+    """The next tokens of a job that generates. Once stored, they are never drawn again."""
+
+    tokens: list[int]
+    text: str = ""
+    """What may be shown of them, and of earlier ones that were held back."""
+    logprobs: list[Any] = []
+    seconds: float = 0.0
+    """Of the steps that drew them, which count towards the job's time limit."""
+
+
 class Work(Struct, omit_defaults=True, gc=False):
     """What a worker needs of a job. It was fixed when the job was accepted."""
 
@@ -68,6 +80,12 @@ class Work(Struct, omit_defaults=True, gc=False):
     """Other jobs wait for its outputs, which are worth keeping on the device."""
     params: dict[str, Any] | None = None
     """Set, even if empty, on a job whose input is a raw item."""
+    pieces: list[Piece] = []
+    """What it generated under earlier leases."""
+    flush: bool = False
+    """It has no inputs, and only applies the gradients that have accumulated."""
+    count: int = 1
+    """Over one, it is a stack of so many jobs."""
 
 
 class Task(Struct, omit_defaults=True):
@@ -94,10 +112,14 @@ class Task(Struct, omit_defaults=True):
     jobs: list[Work] = []
     inspect_only: bool = False
     """A first build that only reports what the graph writes, so that any worker can do it."""
+    generates: bool = False
+    """Its jobs end one by one while others join, and its worker tells of both by `PROGRESS`."""
+    deterministic: bool = False
+    """Its session's option, which also holds for the log that the task may replay."""
 
 
 class Format(Struct, frozen=True):
-    layout: Layout
+    layout: HeldLayout
     dtype: str
 
 
@@ -149,6 +171,11 @@ class Outcome(Struct, omit_defaults=True, gc=False):
     truncated: bool = False
     codec: str = ""
     """On an `hf:` graph's own outputs: its recipe's `decoding_stamp`. The scheduler sets it."""
+    update: Update | None = None
+    """Of a step that did more than accumulate."""
+    flush: bool = False
+    count: Annotated[int, Meta(ge=1, le=limits.JOBS_PER_REQUEST)] = 1
+    """Over one, it is a stack of so many jobs."""
 
 
 class Report(Struct, omit_defaults=True):
@@ -172,6 +199,33 @@ class Report(Struct, omit_defaults=True):
     """Blobs that were missing, or did not have their hash."""
     handed_back: bool = False
     """The jobs without an outcome are not to blame, even if none has one."""
+    lost: str | None = None
+    """Why the device was lost, if its suspects may have done that. It counts as a death."""
+
+
+class Progress(Struct, omit_defaults=True):
+    """What a task that generates has done since it last said. Repeating it changes nothing."""
+
+    number: int
+    """Counts the task's messages, from 1."""
+    report: Report
+    """Of the jobs that have ended. Its times are given only when a turn ends."""
+    pieces: dict[int, Piece] = {}
+    holding: list[int] = []
+    """The other jobs that the worker knows of."""
+    room: int = 0
+    """How many jobs it would hold, in all."""
+    ends_turn: bool = False
+    """It has stored every token, and waits to hear whether it may go on."""
+
+
+class Renewal(Struct, omit_defaults=True):
+    running: list[int] = []
+    """The task's jobs. With none, its lease has ended."""
+    joined: list[Work] = []
+    """Those of them that the worker did not know of."""
+    followed: list[int] = []
+    """Those whose text somebody is waiting to read."""
 
 
 class Save(Struct):
@@ -194,9 +248,9 @@ class Registration(Struct):
     release: str
     host: str
     pid: int
-    device: str
+    device: Annotated[str, Meta(max_length=64)]
     """`cpu`, or `cuda:N` as the box counts its GPUs."""
-    arch: str
+    arch: Annotated[str, Meta(max_length=64)]
     torch: str
     memory_bytes: int
     operators: list[str] = []
@@ -300,6 +354,9 @@ POLL = Route("GET", WORKER + "/tasks", Poll, News, "Wait for new leases", "worke
 GET_TASK = Route("GET", _TASK, Empty, Task, "Fetch a large task", "worker")
 GET_STATE = Route("GET", _TASK + "/state", ReadState, State, "Fetch its session's state", "worker")
 REPORT = Route("POST", _TASK + "/report", Report, Verdict, "Report a task's outcomes", "worker")
+PROGRESS = Route(
+    "POST", _TASK + "/progress", Progress, Renewal, "Report what a task has generated", "worker"
+)
 SAVE = Route("POST", WORKER + "/saves", Save, Verdict, "Commit a checkpoint", "worker")
 GET_REVISION = Route("GET", "/v1/revisions/{revision}", Empty, Revision, "Fetch a graph", "worker")
 CHECK_BLOBS = Route(

@@ -7,6 +7,8 @@ Role = Literal["client", "worker", "operator"]
 """An operator's token may also do all that a client's or a worker's may."""
 
 MSGPACK = "application/msgpack"
+CLIENT_HEADER = "Graphmill-Client"
+"""Says which replies a client can read. Version 0.1 did not send it."""
 
 RequestT = TypeVar("RequestT")
 ReplyT = TypeVar("ReplyT")

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from graphmill_models.api.basics import Empty, PageSize, Request
+from graphmill_models.api.basics import Actor, Empty, PageSize, Request
 from graphmill_models.api.routes import Route
 from graphmill_models.graph.graphs import WrongGradients
 from graphmill_models.graph.signatures import Signature
@@ -45,11 +45,25 @@ class SessionInfo(Struct):
     broken: str | None
     """Why the log cannot be replayed. Jobs fail until a restore."""
     dump: Dump | None
+    stopped: str | None = None
+    """Why its steps and checkpoints are cancelled, until it is resumed."""
+    steps: int | None = None
+    """How many training steps its values have had. None if version 0.1 wrote to it."""
+    created_by: Actor | None = None
+    bytes: int | None = None
+    """Its size, in a listing that asks for `sizes`."""
+
+
+class SessionSize(Struct):
+    bytes: int
+    """Its graphs, values, checkpoints, inputs and results, with each blob counted once."""
 
 
 class ListSessions(Request):
     after: Name | None = None
     limit: PageSize = 1000
+    sizes: bool = False
+    """Measures each, which takes longer the more jobs it keeps."""
 
 
 class Sessions(Struct):
@@ -68,6 +82,8 @@ class AddGraph(Request):
     codec: Notes = {}
     wrong_gradients: list[WrongGradients] = []
     """The variables that neither it nor a copy may train."""
+    files: Annotated[dict[Text, Digest], Meta(max_length=64)] = {}
+    """Blobs that are kept with it for clients, such as the config of a model being tuned."""
 
 
 class CopyGraph(Request):
@@ -96,6 +112,12 @@ class GraphInfo(Struct):
     """Only in the reply that adds it."""
     fingerprint: str = ""
     """A hash of all that decides its results, apart from the values written since it was added."""
+    submitted: int = 0
+    files: dict[str, Digest] = {}
+    added_by: Actor | None = None
+    """Who added it, or last replaced it."""
+    built: bool = False
+    """Whether it has had any build since it was added or replaced."""
 
 
 class Graphs(Struct):
@@ -105,9 +127,10 @@ class Graphs(Struct):
 LIST_SESSIONS = Route("GET", "/v1/sessions", ListSessions, Sessions, "List sessions")
 OPEN_SESSION = Route("PUT", SESSION, OpenSession, SessionInfo, "Create or reopen a session")
 GET_SESSION = Route("GET", SESSION, Empty, SessionInfo, "Describe a session")
+GET_SIZE = Route("GET", SESSION + "/size", Empty, SessionSize, "Measure what a session stores")
 DELETE_SESSION = Route("DELETE", SESSION, Empty, Empty, "Remove a session and its data, if any")
 PAUSE_SESSION = Route("POST", SESSION + "/pause", Empty, SessionInfo, "Start none of its jobs")
-RESUME_SESSION = Route("POST", SESSION + "/resume", Empty, SessionInfo, "Undo a pause")
+RESUME_SESSION = Route("POST", SESSION + "/resume", Empty, SessionInfo, "Undo a pause or a stop")
 SET_DUMP = Route("PUT", SESSION + "/dump", Dump, Empty, "Dump tensors from later jobs")
 CLEAR_DUMP = Route("DELETE", SESSION + "/dump", Empty, Empty, "Stop dumping")
 OPEN_STREAM = Route("PUT", SESSION + "/streams/{stream}", Empty, Empty, "Open a stream")

@@ -3,7 +3,7 @@
 import shutil
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ from redis.retry import Retry
 from graphmill_models.broker.addresses import FOLDER, redis_options
 
 _PUBLISH_SECONDS = 1.0
+
+Message = tuple[str, bytes]
+"""The name of a queue, and what to add to it."""
 
 
 def write_message(queue: Path, message: bytes) -> None:
@@ -34,8 +37,9 @@ class FolderQueues:
         self._root = Path(url.removeprefix(FOLDER))
         self.ping()
 
-    def put(self, queue: str, message: bytes) -> None:
-        write_message(self._root / queue, message)
+    def put(self, messages: Sequence[Message]) -> None:
+        for queue, message in messages:
+            write_message(self._root / queue, message)
 
     def delete(self, queue: str) -> None:
         shutil.rmtree(self._root / queue, ignore_errors=True)
@@ -56,8 +60,17 @@ class RedisQueues:
         self._pool = redis.ConnectionPool(**options, retry=Retry(NoBackoff(), 0))
         self._redis = redis.Redis(connection_pool=self._pool)
 
-    def put(self, queue: str, message: bytes) -> None:
-        self._write(lambda: self._redis.lpush(self._prefix + queue, message))
+    def put(self, messages: Sequence[Message]) -> None:
+        def push() -> None:
+            with self._redis.pipeline(transaction=False) as together:
+                for queue, message in messages:
+                    together.lpush(self._prefix + queue, message)
+                # redis-py's own error would quote the message, and so a user's inputs.
+                for reply in together.execute(raise_on_error=False):
+                    if isinstance(reply, Exception):
+                        raise reply
+
+        self._write(push)
 
     def delete(self, queue: str) -> None:
         key = self._prefix + queue

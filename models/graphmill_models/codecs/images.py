@@ -35,14 +35,19 @@ class ImageCodec(Codec[ParamsT]):
 
 def pixel_values(picture: "Image", settings: ImageSettings) -> Array:
     """One row, channels first."""
+    channels = zip(levels_of(settings), resized_pixels(picture, settings), strict=True)
+    return np.stack([levels[channel] for levels, channel in channels])[None]
+
+
+def resized_pixels(picture: "Image", settings: ImageSettings) -> list[Array]:
+    """The bytes of each channel, not yet normalised."""
     size = _resized(picture, settings)
     picture = picture.resize(size, settings.resample)
     if settings.crop:
         height, width = settings.crop
         left, top = (size[0] - width) // 2, (size[1] - height) // 2
         picture = picture.crop((left, top, left + width, top + height))
-    channels = zip(_levels(settings), picture.split(), strict=True)
-    return np.stack([levels[np.asarray(channel)] for levels, channel in channels])[None]
+    return [np.asarray(channel) for channel in picture.split()]
 
 
 def check_proportions(picture: "Image", shortest_edge: int) -> None:
@@ -67,7 +72,7 @@ def _resized(picture: "Image", settings: ImageSettings) -> tuple[int, int]:
 
 
 @lru_cache(64)
-def _levels(settings: ImageSettings) -> Array:
+def levels_of(settings: ImageSettings) -> Array:
     """For each channel, what its 256 levels become. Rounded where transformers rounds."""
     scaled = (np.arange(256) * settings.scale).astype(np.float32)
     mean, std = (np.array(v, np.float32)[:, None] for v in (settings.mean, settings.std))

@@ -1,9 +1,11 @@
 """Graphmill's graph format: versioned JSON that holds no code and no weights."""
 
+from collections.abc import Collection
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from graphmill_models.graph import operators
 from graphmill_models.graph.nodes import Block, Node, Ref, control_flow, references
@@ -51,6 +53,15 @@ class WrongGradients(Struct, frozen=True, forbid_unknown_fields=True):
 def encode(graph: Graph) -> bytes:
     """Equal graphs give equal bytes, so a graph is known by their digest."""
     return msgspec.json.encode(graph, order="deterministic")
+
+
+def keeping(graph: Graph, outputs: Collection[str] | None) -> Graph:
+    """With only these outputs, if any are named."""
+    if outputs is None:
+        return graph
+    pairs = zip(graph.signature.outputs, graph.body.outputs, strict=True)
+    body = replace(graph.body, outputs=[value for port, value in pairs if port.name in outputs])
+    return replace(graph, signature=graph.signature.keeping(outputs), body=body)
 
 
 def custom_operators(graph: Graph) -> set[str]:

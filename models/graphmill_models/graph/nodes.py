@@ -54,6 +54,8 @@ class Node(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Gives float32 without a float operand, as `ones(3)` and a division of integers do."""
     exact: bool = False
     """A product that the model computes with autocast turned off. No precision lowers it."""
+    recomputed: int = 0
+    """Nodes with the same number keep no activations in training, and run again for gradients."""
 
     def arguments(self) -> "Iterator[Argument]":
         """Every argument, with lists flattened."""

@@ -179,6 +179,9 @@ ATEN = frozenset().union(
     *(_LAYERS, _LOSSES, _SIZES_AND_CHECKS, RANDOM, DROPOUTS, RANDOM_IN_TRAINING),
 )
 
+ATTENTION = "graphmill.attention"
+"""Graphmill's own, which `steps` describes."""
+
 GETITEM = "operator.getitem"
 
 ARITHMETIC = (
@@ -225,14 +228,17 @@ def family(name: str) -> str:
 
 def is_custom(name: str) -> bool:
     """Whether this is a well-formed name from outside torch, such as `mylib.foo.default`."""
-    return bool(_NAME.fullmatch(name)) and name.partition(".")[0] not in _TORCH_NAMESPACES
+    is_ours = name.partition(".")[0] in _TORCH_NAMESPACES or family(name) == ATTENTION
+    return bool(_NAME.fullmatch(name)) and not is_ours
 
 
 def is_allowed(name: str, custom_operators: Collection[str] = ()) -> bool:
     """Whether an operator on tensors, as `aten.add.Tensor` or `aten.add`, may run."""
     if not (match := _NAME.fullmatch(name)):
         return False
-    return match[1] in ATEN or (match[1] in custom_operators and is_custom(name))
+    if match[1] in ATEN or match[1] == ATTENTION:
+        return True
+    return match[1] in custom_operators and is_custom(name)
 
 
 def may_be_random(name: str) -> bool:

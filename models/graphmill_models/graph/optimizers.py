@@ -18,6 +18,8 @@ class ParameterGroup(Struct, frozen=True):
     """By the graph's own names, in its order."""
     arguments: dict[str, Any]
     """Those that differ from the optimiser's own, such as a lower `lr`."""
+    optimizer: str | None = None
+    """Set if it has another than the graph's. It then inherits no argument."""
 
 
 class Training(Struct, frozen=True):
@@ -29,6 +31,14 @@ class Training(Struct, frozen=True):
     loss: str
     clip_norm: float | None
     accumulate: int
+    loss_scale: float | None = None
+    """The scale to begin with."""
+
+    def settings_of(self, group: ParameterGroup) -> tuple[str, dict[str, Any]]:
+        """The group's optimiser, and all the arguments that were given for it."""
+        if group.optimizer:
+            return group.optimizer, group.arguments
+        return self.optimizer, self.arguments | group.arguments
 
 
 @dataclass(frozen=True)
@@ -153,11 +163,11 @@ def footprint(training: Training, sizes: Mapping[str, int]) -> int:
     """The bytes of gradients and optimiser state, known before either exists."""
     total = 0
     for group in training.groups:
-        given = training.arguments | group.arguments
-        extras = ["amsgrad", "centered"] + ["momentum"] * (training.optimizer != "Muon")
-        state = _STATE_TENSORS.get(training.optimizer, 2) + sum(bool(given.get(e)) for e in extras)
+        name, given = training.settings_of(group)
+        extras = ["amsgrad", "centered"] + ["momentum"] * (name != "Muon")
+        state = _STATE_TENSORS.get(name, 2) + sum(bool(given.get(e)) for e in extras)
         gradients = 1 if training.accumulate == 1 else 2
-        total += (state + gradients) * sum(sizes[name] for name in group.variables)
+        total += (state + gradients) * sum(sizes[variable] for variable in group.variables)
     return total
 
 

@@ -37,6 +37,7 @@ PRODUCTS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         _aten("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu"),
         (("query", "key", "value"), ()),
     ),
+    operators.ATTENTION: (("query", "key", "value"), ("bias",)),
     "aten.addmm": (("mat1", "mat2"), ("self",)),
     "aten.bilinear": (("input1", "input2", "weight"), ("bias",)),
     "aten.einsum": (("tensors",), ()),
@@ -114,11 +115,11 @@ def operands(node: Node) -> list[str]:
 
 
 def unmarked(block: Block) -> Block:
-    """Without any node's `exact`."""
+    """Without any node's `exact` or `recomputed`, as version 0.1 wrote it."""
 
     def plain(node: Node) -> Node:
         args = [unmarked(arg) if isinstance(arg, Block) else arg for arg in node.args]
-        return replace(node, args=args, exact=False)
+        return replace(node, args=args, exact=False, recomputed=0)
 
     return replace(block, nodes=list(map(plain, block.nodes)))
 

@@ -1,14 +1,16 @@
 """What a graph takes and gives, and the check that a job's inputs pass before it is accepted."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from textwrap import shorten
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from graphmill_models.errors import InvalidGraph, InvalidInput
 from graphmill_models.graph.expressions import Expression, evaluate, names, text
-from graphmill_models.tensors import TensorSpec
+from graphmill_models.tensors import ITEM_BYTES, TensorSpec
 
 UNKNOWN_SIZE = "?"
 """An output's size that depends on the values of the inputs."""
@@ -64,6 +66,23 @@ class Signature(Struct, frozen=True, omit_defaults=True, dict=True):
             if len(self._passed) >= _REMEMBERED_SHAPES:
                 self._passed.clear()
             self._passed.add(key)
+
+    def keeping(self, outputs: Collection[str] | None) -> "Signature":
+        """With only these outputs, if any are named."""
+        if outputs is None:
+            return self
+        return replace(self, outputs=[port for port in self.outputs if port.name in outputs])
+
+    def output_bytes(self, shapes: Iterable[Sequence[int]]) -> int:
+        """The least that inputs of these shapes give. A size that is no input's counts as 1."""
+        sizes: dict[int | str, int] = {}
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            sizes.update(zip(port.shape, shape, strict=True))
+        return sum(
+            math.prod(n if isinstance(n, int) else sizes.get(n, 1) for n in port.shape)
+            * ITEM_BYTES[port.dtype]
+            for port in self.outputs
+        )
 
     def accepts(self, specs: Mapping[str, TensorSpec]) -> bool:
         try:

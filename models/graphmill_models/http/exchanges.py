@@ -14,7 +14,7 @@ import msgspec
 
 from graphmill_models import limits, tensors
 from graphmill_models.api import blobs
-from graphmill_models.api.routes import MSGPACK, ReplyT, RequestT, Route
+from graphmill_models.api.routes import CLIENT_HEADER, MSGPACK, ReplyT, RequestT, Route
 from graphmill_models.errors import (
     Busy,
     Error,
@@ -88,10 +88,12 @@ def check_url(url: str) -> str:
     return url.rstrip("/")
 
 
-def headers(token: str | None) -> dict[str, str]:
+def headers(token: str | None, tenant: str | None = None) -> dict[str, str]:
     """The headers of every call. Blobs replace the `Content-Type`."""
-    common = {"Accept": MSGPACK, "Content-Type": MSGPACK}
-    if tenant := os.environ.get("GRAPHMILL_TENANT"):
+    common = {"Accept": MSGPACK, "Content-Type": MSGPACK, CLIENT_HEADER: "2"}
+    if tenant is None:
+        tenant = os.environ.get("GRAPHMILL_TENANT") or None
+    if tenant is not None:
         common["Graphmill-Tenant"] = check_name("tenant", tenant)
     if not token:
         return common

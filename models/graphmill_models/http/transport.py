@@ -52,12 +52,13 @@ class Transport:
         token: str | None = None,
         patience: float = 60.0,
         timeout: float = exchanges.SILENCE_SECONDS,
+        tenant: str | None = None,
     ) -> None:
         self.url = exchanges.check_url(url)
         self.patience = patience
         self._timeout = timeout
         self._root = urlsplit(self.url).path
-        self._headers = exchanges.headers(token)
+        self._headers = exchanges.headers(token, tenant)
         self._idle: list[http.client.HTTPConnection] = []
         self._pid = os.getpid()
         self._bucket = exchanges.BucketAccess()

@@ -20,15 +20,21 @@ TEXT = "$text"
 """The input that holds a text, a pair or an object of texts, in JSON."""
 IMAGE = "$image"
 """The input that holds an image file."""
+AUDIO = "$audio"
+"""The input that holds a recording, as a file."""
 ANSWER = "$answer"
 """The output that holds an answer's columns, in JSON. A column that is an array is an output."""
 
-MOST_BYTES = {TEXT: limits.TEXT_BYTES, IMAGE: limits.IMAGE_BYTES}
+MOST_BYTES = {TEXT: limits.TEXT_BYTES, IMAGE: limits.IMAGE_BYTES, AUDIO: limits.AUDIO_BYTES}
+NOUNS = {TEXT: "text", IMAGE: "an image", AUDIO: "a recording"}
 
 
 def form_of(inputs: Mapping[str, object]) -> str | None:
-    """`TEXT` or `IMAGE`, or None if these inputs are a graph's own."""
-    return TEXT if TEXT in inputs else IMAGE if IMAGE in inputs else None
+    """`TEXT`, `IMAGE` or `AUDIO`, or None if these inputs are a graph's own."""
+    for form in NOUNS:
+        if form in inputs:
+            return form
+    return None
 
 
 def check_size(form: str, size: int) -> None:
@@ -39,15 +45,15 @@ def check_size(form: str, size: int) -> None:
         )
 
 
-def pack_item(item: Any) -> Tensors:
-    """Bytes are an image file, and anything else is text."""
-    form, data = (IMAGE, item) if isinstance(item, bytes) else (TEXT, _json(item))
+def pack_item(item: Any, file_form: str = IMAGE) -> Tensors:
+    """Bytes are a file, and anything else is text."""
+    form, data = (file_form, item) if isinstance(item, bytes) else (TEXT, _json(item))
     check_size(form, len(data))
     return {form: _bytes(data)}
 
 
 def unpack_item(form: str, data: bytes) -> Any:
-    if form == IMAGE:
+    if form != TEXT:
         return data
     try:
         return msgspec.json.decode(data)

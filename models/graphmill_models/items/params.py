@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from string import Formatter
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -10,7 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from graphmill_models import limits
 from graphmill_models.errors import InvalidInput
 from graphmill_models.items.recipes import Recipe, Task
-from graphmill_models.options import Count
+from graphmill_models.options import Count, Seed
 
 USUAL_STRIDE = 128
 QUESTION_WINDOW = 384
@@ -208,6 +208,49 @@ class TextLabelParams(TextParams, frozen=True, kw_only=True):
         return len(self.candidates) or 1
 
 
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class GenerationParams(Params, frozen=True, kw_only=True):
+    """None stands for what the model's generation config says."""
+
+    max_tokens: Count | None = None
+    temperature: Temperature | None = None
+    top_k: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    seed: Seed | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=16)] | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    """Asks for each token's log-probability, and for so many of the likeliest in its place."""
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    json_schema: dict[str, Any] | None = None
+
+    def check(self, recipe: Recipe) -> None:
+        if self.stop and self.json_schema is not None:
+            raise InvalidInput("stop could cut the JSON short, so give it or json_schema; got both")
+
+
+class TranscriptionParams(Params, frozen=True, kw_only=True):
+    language: str | None = None
+    """A code or a name, such as `de` or `german`. Without one, the model tells by ear."""
+    task: Literal["transcribe", "translate"] | None = None
+    timestamps: bool = False
+    temperature: Temperature = 0.0
+    seed: Seed | None = None
+
+    def check(self, recipe: Recipe) -> None:
+        known = recipe.speech.languages if recipe.speech else {}
+        if not known and self.task == "translate":
+            raise InvalidInput("this model knows only English, so it cannot translate")
+        if self.language is not None and self.language.lower() not in (known or ("en", "english")):
+            expected = "a code or a name, such as 'de' or 'german'" if known else "only English"
+            raise InvalidInput(f"this model takes {expected}; got language {self.language!r:.40}")
+
+
 PARAMS: dict[Task, type[Params]] = {
     "text-classification": TextLabelParams,
     "token-classification": WindowParams,
@@ -216,6 +259,8 @@ PARAMS: dict[Task, type[Params]] = {
     "question-answering": QuestionParams,
     "image-classification": LabelParams,
     "image-embedding": ImageEmbeddingParams,
+    "text-generation": GenerationParams,
+    "speech-recognition": TranscriptionParams,
 }
 
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from graphmill_models.items.forms import IMAGE, TEXT
+from graphmill_models.items.forms import AUDIO, IMAGE, TEXT
 from graphmill_models.tensors import Digest, digest
 
 Task = Literal[
@@ -19,6 +19,8 @@ Task = Literal[
     "question-answering",
     "image-classification",
     "image-embedding",
+    "text-generation",
+    "speech-recognition",
 ]
 Activation = Literal["softmax", "sigmoid", "identity"]
 Truncation = Literal["longest_first", "only_first", "only_second"]
@@ -39,11 +41,15 @@ TokenizerOptions = dict[
 
 TEXTS_PER_BATCH = 32
 IMAGES_PER_BATCH = 16
+SEQUENCES_AT_ONCE = 32
 NO_OFFSET = -1
 """The place in the text of a token that is not from the text: padding, or one like [CLS]."""
 
 
 TOKENIZER_FILE = "tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+MEL_FILE = "mel_filters"
+"""A row of float32 for each frequency of a spectrum, with its weight in each mel band."""
 
 Pixels = Annotated[int, Meta(ge=0, le=8192)]
 
@@ -60,6 +66,41 @@ class ImageSettings(Struct, frozen=True, omit_defaults=True):
     scale: float = 1.0
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[float, float, float] = (1.0, 1.0, 1.0)
+
+
+class GenerationSettings(Struct, frozen=True, omit_defaults=True):
+    """What a model's generation config says. A job's params may replace the first six."""
+
+    max_tokens: int = 1024
+    samples: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    max_length: int = 0
+    """If a prompt is shorter than this, the answer takes the rest in place of `max_tokens`."""
+    end_tokens: list[int] = []
+    start_token: int | None = None
+    """What an encoder-decoder's answer begins with. Its prompt goes to the encoder."""
+    suppressed: list[int] = []
+    suppressed_first: list[int] = []
+    special_tokens: dict[str, str] = {}
+    """As a chat template names them, such as `bos_token`."""
+    chat_refusal: str = ""
+    """Why the model's chat template is not among the recipe's files, if it has one."""
+
+
+class SpeechSettings(Struct, frozen=True, omit_defaults=True):
+    """Whisper's own tokens."""
+
+    no_timestamps: int
+    """Those above it are timestamps."""
+    latest_first_timestamp: int | None = None
+    languages: dict[str, int] = {}
+    """By code, and then by name. Empty for a model that knows only English."""
+    tasks: dict[str, int] = {}
+    language: str | None = None
+    task: str = "transcribe"
 
 
 class Recipe(Struct, frozen=True, omit_defaults=True, dict=True):
@@ -100,10 +141,15 @@ class Recipe(Struct, frozen=True, omit_defaults=True, dict=True):
     """How many numbers an embedding has."""
     no_answer_token: int | None = None
     """The token, such as [CLS], that a model points to when a context holds no answer."""
+    generation: GenerationSettings | None = None
+    """Set if the graph is one step of generation, which a worker repeats token by token."""
+    speech: SpeechSettings | None = None
 
     @property
     def form(self) -> str:
         """The input that holds a raw item."""
+        if self.task == "speech-recognition":
+            return AUDIO
         return IMAGE if self.task.startswith("image-") else TEXT
 
     @property
@@ -143,6 +189,8 @@ class Recipe(Struct, frozen=True, omit_defaults=True, dict=True):
         return self != stored and self.bare == stored
 
     def options(self) -> dict[str, Any]:
+        if self.generation:
+            return {"max_batch": SEQUENCES_AT_ONCE}
         if self.form == IMAGE:
             return {"max_batch": IMAGES_PER_BATCH}
         return {"max_batch": TEXTS_PER_BATCH, **({"pad": self.fills} if self.pads else {})}

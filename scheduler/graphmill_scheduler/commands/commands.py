@@ -7,6 +7,7 @@ it may still be waiting, so a write pins for them the values that it replaces.
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -22,16 +23,18 @@ from graphmill_models.sql.tables import (
     JOBS,
 )
 from graphmill_models.tensors import Digest, Tensors, blob_sizes
-from graphmill_scheduler.commands import forks
+from graphmill_scheduler.commands import evaluations, forks
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Ending, Job, Session
 from graphmill_scheduler.db.statements import Statement, given, params
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import keys, pins, results, transitions
+from graphmill_scheduler.jobs import keys, pins, steps, transitions
+from graphmill_scheduler.jobs.bodies import INPUTS
 from graphmill_scheduler.jobs.transitions import JobTemplate, NewJob
+from graphmill_scheduler.policy.evaluations import finite
 from graphmill_scheduler.sessions import checkpoints, manifests, sessions, variables
 from graphmill_scheduler.sessions.manifests import Manifest
-from graphmill_scheduler.tenants import blobs
+from graphmill_scheduler.tenants import audit, blobs
 
 
 class Read(Struct, tag="read"):
@@ -52,6 +55,7 @@ Queued = (
     | api.Assign
     | api.Load
     | api.Checkpoint
+    | api.KeepBest
     | api.DeleteCheckpoint
     | api.Restore
     | api.Fork
@@ -72,7 +76,12 @@ def submit(tx: Transaction, tenant: str, name: str, request: api.SubmitCommand) 
     session = sessions.find(tx, tenant, name)
 
     def accept() -> list[int]:
-        return [enqueue(tx, session, _prepare(tx, session, request.command))]
+        command = _prepare(tx, session, request.command)
+        scored = evaluations.check(tx, session, command) if type(command) is api.KeepBest else []
+        number = enqueue(tx, session, command)
+        if isinstance(command, api.Checkpoint | api.KeepBest):
+            steps.depend_on_last(tx, session, [*scored, number])
+        return [number]
 
     return keys.once(tx, session, request.key, request.command, accept)
 
@@ -88,7 +97,7 @@ def copied_blobs(tx: Transaction, tenant: str, name: str, command: api.Command) 
                 values = checkpoints.values(tx, tenant, source, checkpoint).values
                 return list(blob_sizes(values.values()))
             # With unsaved writes, the worker that saves them checks the rest, and can mend it.
-            case api.Checkpoint() | api.Fork() if not session.unsaved:
+            case api.Checkpoint() | api.KeepBest() | api.Fork() if not session.unsaved:
                 return list(manifests.current(tx, session).blobs())
     return []
 
@@ -109,12 +118,14 @@ def enqueue(tx: Transaction, session: Session, command: Queued, internal: bool =
 
 def carry_out(tx: Transaction, session: Session, job: Job) -> Ending:
     """Raises `Unsaved`, having changed nothing, if it is too early."""
-    command = unpack(_QUEUED, results.bodies(tx, [job.id])[job.id])
+    command = unpack(_QUEUED, INPUTS.raw(tx, job.id))
     seen = session.version
     try:
-        outputs = _run(tx, session, job, command)
+        outputs = tx.acting_as(job.actor, _run, session, job, command)
     except Error as error:
         return Ending(job, Outcome(job.id, "failed", error=error.failure()))
+    if not job.internal:
+        tx.acting_as(job.actor, _audit, session, command)
     tx.run(_NOTE_CARRIED_OUT, id=job.id, started_at=tx.now, version=seen)
     return Ending(job, Outcome(job.id, "succeeded", outputs))
 
@@ -131,11 +142,14 @@ def _prepare(tx: Transaction, session: Session, command: api.Command) -> Queued:
             for value in checked.values():
                 blobs.require(tx, session.tenant, blob_sizes([value]))
             return api.Assign({name: replace(v, origin=None) for name, v in checked.items()})
-        case api.Checkpoint(name) if name.startswith("auto-"):
+        case api.Checkpoint(name) | api.KeepBest(name) if name.startswith("auto-"):
             raise InvalidInput(f"names that start with 'auto-' are the scheduler's; got {name!r}")
+        case api.Restore():
+            session.last_step = None  # What follows no longer depends on it.
         case api.Close():
             sessions.check_no_draft_is_arriving(session)
             session.state = "closed"
+            audit.record(tx, session.tenant, "session.close", session.name)
     return command
 
 
@@ -156,27 +170,40 @@ def _run(tx: Transaction, session: Session, job: Job, command: Queued) -> Tensor
             theirs = checkpoints.values(tx, session.tenant, source, checkpoint).values
             _load(tx, session, job, theirs)
         case api.Restore(checkpoint):
-            _restore(tx, session, job, manifests.named(tx, session, checkpoint))
-        case api.Checkpoint(name):
+            _restore(tx, session, job, checkpoint)
+        case api.Checkpoint(name, metrics, notes):
             if manifests.number_of(tx, session, name) is not None:
                 raise Conflict(f"a checkpoint is already named {name!r}; delete it first")
-            checkpoints.keep(tx, session, manifests.intact(tx, session, _saved(tx, session)), name)
+            checkpoints.keep(tx, session, _whole(tx, session), name, finite(metrics), notes)
+        case api.KeepBest():
+            evaluations.keep_best(tx, session, job, command, partial(_whole, tx, session))
         case api.DeleteCheckpoint(name):
             manifests.named(tx, session, name)
             manifests.drop(tx, [manifests.number_of(tx, session, name) or 0])
         case api.Fork(name, None):
-            forks.fork(tx, session, name, manifests.intact(tx, session, _saved(tx, session)))
+            forks.fork(tx, session, name, _whole(tx, session), session.steps)
         case api.Fork(name, str(checkpoint)):
-            chosen = manifests.named(tx, session, checkpoint)
-            rest = _beyond(tx, session, chosen)
-            values = rest.variables | manifests.fitting(rest, chosen.variables)
-            forked = manifests.intact(tx, session, Manifest(values, chosen.trainers))
-            forks.fork(tx, session, name, forked)
+            _beyond(tx, session, manifests.named(tx, session, checkpoint))
+            forks.fork_checkpoint(tx, session, name, checkpoint)
         case api.Close():
             if not session.broken:
                 _saved(tx, session)
             sessions.nudge_residents(tx, session)
     return {}
+
+
+def _audit(tx: Transaction, session: Session, command: Queued) -> None:
+    """At its turn, since until then it may fail or be cancelled."""
+    record = partial(audit.record, tx, session.tenant)
+    match command:
+        case api.Assign(values):
+            record("variables.set", session.name, detail=audit.some_of(list(values)))
+        case api.Load(source, checkpoint):
+            record("variables.set", session.name, detail=f"from {checkpoint} of {source}")
+        case api.Restore(name):
+            record("checkpoint.restore", session.name, name)
+        case api.DeleteCheckpoint(name):
+            record("checkpoint.delete", session.name, name)
 
 
 def _saved(tx: Transaction, session: Session, names: Iterable[str] | None = None) -> Manifest:
@@ -186,6 +213,10 @@ def _saved(tx: Transaction, session: Session, names: Iterable[str] | None = None
         if names is None or any(known[name].written for name in names):
             raise JobFailed(session.broken) if session.broken else Unsaved
     return manifests.current(tx, session)
+
+
+def _whole(tx: Transaction, session: Session) -> Manifest:
+    return manifests.intact(tx, session, _saved(tx, session))
 
 
 def _beyond(tx: Transaction, session: Session, checkpoint: Manifest) -> Manifest:
@@ -207,7 +238,8 @@ def _load(tx: Transaction, session: Session, job: Job, offered: Tensors) -> None
     _write(tx, session, job, ours, values)
 
 
-def _restore(tx: Transaction, session: Session, job: Job, checkpoint: Manifest) -> None:
+def _restore(tx: Transaction, session: Session, job: Job, name: str) -> None:
+    checkpoint = manifests.named(tx, session, name)
     ours = _beyond(tx, session, checkpoint)
     values = manifests.fitting(ours, checkpoint.variables)
     _require_intact(tx, session, ours, checkpoint)
@@ -217,6 +249,9 @@ def _restore(tx: Transaction, session: Session, job: Job, checkpoint: Manifest) 
                 variable.version = session.version + 1
     session.broken = session.drift = None
     session.replay_failures = 0
+    session.steps = session.saved_steps = manifests.remarks_of(tx, session, name).step
+    for graph in sessions.graphs_of(tx, session):
+        graph.restored = name
     _write(tx, session, job, Manifest(ours.variables, checkpoint.trainers), values)
 
 

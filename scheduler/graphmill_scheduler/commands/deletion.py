@@ -8,18 +8,15 @@ from graphmill_scheduler.db.rows import Ending, Session, Task
 from graphmill_scheduler.db.statements import Query, Statement, among, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases
-from graphmill_scheduler.jobs import chains, endings, results, retention, transitions
+from graphmill_scheduler.jobs import chains, endings, results, retention, stretches, transitions
 from graphmill_scheduler.sessions import definitions, manifests, sessions
-from graphmill_scheduler.tenants import blobs, inline
+from graphmill_scheduler.tenants import audit, blobs, inline, usage
 
-_TASKS = Query(Task, select(TASKS).where(given(TASKS.c.session)))
 _OLDEST_TASK = Statement(select(func.min(TASKS.c.id)).where(given(TASKS.c.worker)))
 _DELETED = Query(Session, select(SESSIONS).where(SESSIONS.c.state == "deleted").limit(16))
-_OLDEST_JOBS = Statement(
-    select(*JOBS.c["id", "cursor"])
-    .where(given(JOBS.c.session))
-    .order_by(JOBS.c.id)
-    .limit(param("limit"))
+_OLDEST_JOBS = Query(
+    retention.Kept,
+    select(JOBS).where(given(JOBS.c.session)).order_by(JOBS.c.id).limit(param("limit")),
 )
 _REVISIONS = Statement(select(REVISIONS.c.id).where(given(REVISIONS.c.session)))
 
@@ -49,15 +46,20 @@ _DROP_THE_REST = [
 def delete_session(tx: Transaction, tenant: str, name: str) -> None:
     if (session := tx.named(Session, "tenant", tenant, name)) is None:
         return
-    transitions.abandon(tx, session)
-    session.state, session.name, session.unsaved = "deleted", None, 0
-    session.demand = session.home = session.unsaved_since = session.pins = None
-    tasks = tx.select(_TASKS, session=session.id)
+    info = sessions.describe(tx, tenant, name)
+    detail = f"created by {info.created_by}" if info.created_by else None
+    audit.record(tx, tenant, "session.delete", name, None, detail, info.queued + info.running)
+    tasks = tx.owned(Task, "session", session.id)
     # No report will say what these took. A worker's oldest has had its device, and the rest not.
     begun = {tx.value(_OLDEST_TASK, worker=task.worker) for task in tasks}
     for task in tasks:
         tx.effects.nudged.add(task.worker)
+        usage.note_payers(task, results.jobs(tx, task.numbers))
         leases.settle(tx, task, leases.seconds_held(tx, task) if task.id in begun else 0.0)
+    usage.flush(tx, [session])
+    transitions.abandon(tx, session)
+    session.state, session.name, session.unsaved = "deleted", None, 0
+    session.demand = session.home = session.unsaved_since = session.pins = None
     tx.effects.deleted.add(tenant)
     sessions.nudge_residents(tx, session)
 
@@ -66,18 +68,24 @@ def purge(tx: Transaction, limit: int) -> int:
     """Removes up to so many rows of deleted sessions, and says how many."""
     count = 0
     for session in tx.select(_DELETED):
-        count += _purge_jobs(tx, session, limit - count)
-        for find, drop in _FIND_AND_DROP_BLOB_OWNERS:
-            owners = tx.column(find, session=session.id, limit=limit - count)
-            inline.drop(tx, drop, ids=owners)
-            blobs.end_holds(tx, owners)
-            blobs.release(tx, owners)
-            count += len(owners)
-        saved = tx.column(_MANIFESTS, session=session.id, limit=limit - count)
-        blobs.end_holds(tx, saved)
-        manifests.drop(tx, saved)
-        if (count := count + len(saved)) == limit:
+        if (count := count + purge_session(tx, session, limit - count)) == limit:
             break
+    return count
+
+
+def purge_session(tx: Transaction, session: Session, limit: int) -> int:
+    """Likewise for one. If it has fewer, its own row goes too."""
+    count = _purge_jobs(tx, session, limit)
+    for find, drop in _FIND_AND_DROP_BLOB_OWNERS:
+        owners = tx.column(find, session=session.id, limit=limit - count)
+        inline.drop(tx, drop, ids=owners)
+        blobs.end_holds(tx, owners)
+        blobs.release(tx, owners)
+        count += len(owners)
+    saved = tx.column(_MANIFESTS, session=session.id, limit=limit - count)
+    blobs.end_holds(tx, saved)
+    manifests.drop(tx, saved)
+    if (count := count + len(saved)) < limit:
         revisions = tx.column(_REVISIONS, session=session.id)
         blobs.end_holds(tx, revisions)
         definitions.drop(tx, revisions)
@@ -89,7 +97,8 @@ def purge(tx: Transaction, limit: int) -> int:
 
 
 def _purge_jobs(tx: Transaction, session: Session, limit: int) -> int:
-    cursors = dict(tx.tuples(_OLDEST_JOBS, session=session.id, limit=limit))
+    oldest = stretches.first(tx, _OLDEST_JOBS, limit, session=session.id)
+    cursors = {job.id: job.cursor for job in oldest}
     numbers = list(cursors)
     # One that has ended has handed on its own outcome, or left a chore that will.
     needed_elsewhere = [j for j in results.jobs(tx, numbers) if j.chained and not cursors[j.id]]

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 from sqlalchemy import select
 
+from graphmill_models.api.sessions import SessionInfo
 from graphmill_models.errors import Conflict
 from graphmill_models.sql.tables import (
     JOBS,
@@ -21,7 +22,23 @@ _PENDING_WEIGHTS = Statement(
 )
 
 
-def fork(tx: Transaction, source: Session, name: str, manifest: Manifest) -> None:
+def fork_now(tx: Transaction, tenant: str, source: str, checkpoint: str, name: str) -> SessionInfo:
+    """No step changes a checkpoint, so this need not wait for those that are queued."""
+    fork_checkpoint(tx, sessions.find(tx, tenant, source), name, checkpoint)
+    return sessions.describe(tx, tenant, name)
+
+
+def fork_checkpoint(tx: Transaction, source: Session, name: str, checkpoint: str) -> None:
+    """Variables that were added after it have the values that were saved last."""
+    chosen, rest = manifests.named(tx, source, checkpoint), manifests.current(tx, source)
+    values = rest.variables | manifests.fitting(rest, chosen.variables)
+    manifest = manifests.intact(tx, source, Manifest(values, chosen.trainers))
+    fork(tx, source, name, manifest, manifests.remarks_of(tx, source, checkpoint).step)
+
+
+def fork(
+    tx: Transaction, source: Session, name: str, manifest: Manifest, steps: int | None
+) -> None:
     if tx.named(Session, "tenant", source.tenant, name) is not None:
         raise Conflict(f"a session is already named {name!r}")
     # A graph's new weights arrive in their turn, so they would be missing from this manifest.
@@ -29,6 +46,7 @@ def fork(tx: Transaction, source: Session, name: str, manifest: Manifest) -> Non
         raise Conflict("a graph was given new weights after the fork was queued; fork again")
     known = variables.of(tx, source)
     session = sessions.create(tx, source.tenant, name, sessions.own_options(source))
+    session.steps = session.saved_steps = steps
     manifests.install(tx, session, manifest)
     for variable in known.values():
         tx.insert(replace(variable, id=tx.next_serial(), session=session.id, version=0))

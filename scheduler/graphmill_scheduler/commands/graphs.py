@@ -18,31 +18,19 @@ from graphmill_scheduler.db.packing import pack
 from graphmill_scheduler.db.rows import Graph, Revision, Session, Variable
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import keys
+from graphmill_scheduler.policy import advice, sharing
 from graphmill_scheduler.policy import definitions as policy
-from graphmill_scheduler.policy import sharing
 from graphmill_scheduler.policy.definitions import Definition, Upload
 from graphmill_scheduler.sessions import definitions, events, manifests, sessions, variables
 from graphmill_scheduler.sessions.manifests import Manifest
-from graphmill_scheduler.tenants import blobs
+from graphmill_scheduler.tenants import actors, audit, blobs
 
 _NOT_FOR_COPIES = {"prefix", "strip_prefix", "variables"}
-_DROPOUT_OFF = (
-    "this training graph was exported in evaluation mode, so its dropout is off for good. "
-    "Call model.train() before exporting it"
-)
-_LEFT_IN_TRAINING = (
-    "this graph has no optimizer, but was exported in training mode ({}), so an input's answer "
-    "varies from job to job. For inference, call model.eval() before exporting it"
-)
 _RESETS = "which resets trained weights unless the upload's weights are the same as last time"
 _OLD_CODEC = (
     "this graph was first added from another place or revision, or with other labels, prompts or "
     "tokenizer settings, and encode and decode still use those. For the new ones pass "
     f"replace=True, {_RESETS}"
-)
-_ONE_SEED = (
-    "with a seed on the graph or its session, every step draws the same random numbers, such as "
-    "dropout's mask. Give each step its own, as in submit_many(batches, seed=range(len(batches)))"
 )
 
 
@@ -97,6 +85,7 @@ def remove(tx: Transaction, tenant: str, name: str, graph_name: str) -> None:
     _retire(tx, session, graph)
     events.drop_summaries(tx, tenant, events.DropSummaries(session.id, graph_name, tx.serial))
     tx.delete(graph)
+    audit.record(tx, tenant, "graph.remove", name, graph_name)
 
 
 def needs_nodes(tx: Transaction, tenant: str, name: str, graph: str, request: AddGraph) -> bool:
@@ -218,18 +207,16 @@ def _install(
     number = tx.next_serial()
     revision = definitions.add(tx, session, name, definition)
     variables.mark_written(tx, session, definition.trainable)
+    detail = "overwrote the session's variables" if new_weights else None
     if graph := tx.named(Graph, "session", session.id, name):
         _retire(tx, session, graph, heir=None if new_weights else definition.training)
         graph.revision, graph.built = revision, None
+        audit.record(tx, session.tenant, "graph.replace", session.name, name, detail)
     else:
         graph = tx.insert(Graph(number, session.id, name, revision))
+        audit.record(tx, session.tenant, "graph.add", session.name, name, detail)
     info = _info(tx, graph)
-    if definition.training and definition.upload.dropout_is_off:
-        info.warnings.append(_DROPOUT_OFF)
-    if not definition.training and (layers := definition.upload.left_in_training):
-        info.warnings.append(_LEFT_IN_TRAINING.format(", ".join(layers)))
-    if definition.training and definition.options.seed is not None:
-        info.warnings.append(_ONE_SEED)
+    info.warnings += advice.about(definition)
     return info
 
 
@@ -248,14 +235,18 @@ def _info(tx: Transaction, graph: Graph) -> GraphInfo:
     upload = definition.upload
     return GraphInfo(
         name=graph.name,
-        signature=upload.signature,
+        signature=definition.signature,
         options=definition.options,
         variables=[definition.bindings[v.name] for v in upload.variables if v.kind != "constant"],
         needs_rebuild=graph.needs_rebuild,
         writes=revision.writes is None or bool(revision.writes),
+        added_by=actors.describe(tx, revision.actor),
         steps=graph.steps,
         bytes=definition.memory,
         codec=upload.codec,
         notice=revision.notice,
         fingerprint=keys.model_of(tx, graph),
+        submitted=graph.submitted,
+        files=upload.files,
+        built=graph.built is not None,
     )

@@ -18,6 +18,7 @@ from graphmill_models.sql import schema
 from graphmill_models.sql.tables import CLOCK
 from graphmill_scheduler.db.engines import check_suitable, driver_of, open_engine
 from graphmill_scheduler.db.headroom import NEW_WORK_BYTES, Headroom
+from graphmill_scheduler.db.held import Remembered
 from graphmill_scheduler.db.statements import Statement, param
 from graphmill_scheduler.db.transactions import Transaction
 
@@ -60,6 +61,7 @@ class Database:
         self.sqlite = self._driver.sqlite
         self._name = secrets.token_hex(8)
         self._memo: OrderedDict[int, Any] = OrderedDict()
+        self._remembered: Remembered | None = None
         path = self._engine.url.database if self.sqlite else None
         self._headroom = Headroom(Path(path).resolve()) if path else None
         self._short_of_room, self._full_until = False, 0.0
@@ -82,6 +84,7 @@ class Database:
             with self._transaction(self._writing_engine, "write", savepoints) as tx:
                 yield tx
                 tx.finish()
+            self._remembered = tx.remembered
         except Exception as error:
             if savepoints or isinstance(error, Unavailable):
                 raise
@@ -126,12 +129,18 @@ class Database:
             sql, bind = clock.compiled(self._driver.dialect)
             cursor.execute(sql, bind({"now": time.time()}))
             [(serial, now)] = cursor.fetchall()
-            tx = Transaction(self._driver, cursor, now, serial, self._memo, savepoints)
+            remembered = self._recall(serial) if mode == "write" else Remembered()
+            tx = Transaction(self._driver, cursor, now, serial, self._memo, savepoints, remembered)
             if mode == "write" and self._headroom:
                 tx.disk_room = self._headroom.measure(cursor)
                 self._short_of_room = tx.disk_room < NEW_WORK_BYTES + _READY_BYTES
             yield tx
             cursor.execute("COMMIT")
+
+    def _recall(self, serial: int) -> Remembered:
+        """It comes back only with a commit, so one that fails leaves nothing to be trusted."""
+        last, self._remembered = self._remembered, None
+        return last if last and last.serial == serial else Remembered()
 
     @contextmanager
     def _connection(self, engine: sa.Engine) -> Iterator[Any]:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from graphmill_models.api.jobs import Result
+from graphmill_models.ids import job_id
 from graphmill_models.jobs import Timings
 
 CACHED_SECONDS = 15.0
@@ -27,6 +29,16 @@ class Ended(Struct, gc=False):
     timings: Timings | None
     lacks_note: bool = False
     """Its note is long, so whoever wants the result must read it from the database."""
+
+    @property
+    def numbers(self) -> range:
+        """Several, if its result is a stack."""
+        return range(self.number, self.number + self.result.count)
+
+    def each(self) -> list["Ended"]:
+        """One for each job, without its outputs."""
+        bare = replace(self.result, outputs={}, count=1)
+        return [replace(self, number=n, result=replace(bare, id=job_id(n))) for n in self.numbers]
 
 
 class TaskMessage(Struct):
@@ -51,6 +63,8 @@ class Effects:
     """Workers whose queues can go."""
     announced: set[SessionName] = field(default_factory=set)
     """Sessions with a new event, or a group newly sealed."""
+    followed: set[tuple[str, str]] = field(default_factory=set)
+    """By tenant and id, the jobs with a follower that have more text, or have ended."""
     unfinished: bool = False
     """A chore was left for later commits."""
     garbage: list[str] = field(default_factory=list)
@@ -60,13 +74,17 @@ class Effects:
     expired: set[str] = field(default_factory=set)
     """Tenants with a result that expired while it may still be in memory."""
     confinement_changed: bool = False
+    admitted: list[tuple[str, list[int]]] = field(default_factory=list)
+    """New jobs, by their tenant."""
 
     def absorb(self, later: "Effects") -> None:
+        self.admitted += later.admitted
         self.ended += later.ended
         self.leases += later.leases
         self.nudged |= later.nudged
         self.departed |= later.departed
         self.announced |= later.announced
+        self.followed |= later.followed
         self.unfinished |= later.unfinished
         self.garbage += later.garbage
         self.deleted |= later.deleted

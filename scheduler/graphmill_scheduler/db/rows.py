@@ -6,11 +6,11 @@ from msgspec import Struct
 from sqlalchemy import LargeBinary, Table, case, cast, func, literal_column, select
 
 from graphmill_models import limits
-from graphmill_models.api.fleet import WorkerState
+from graphmill_models.api.fleet import TenantState, WorkerState
 from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import Failure
 from graphmill_models.graph.graphs import Variable as Declaration
-from graphmill_models.options import Layout
+from graphmill_models.options import HeldLayout
 from graphmill_models.sql import tables
 from graphmill_models.tensors import TensorSpec
 from graphmill_scheduler.db.packing import unpack
@@ -42,6 +42,9 @@ class Tenant(Row):
     """A serial from when it last had a lease on a shared worker, or killed one."""
     confined: bool = False
     """Only the workers that are dedicated to it may serve it."""
+    max_devices: int | None = None
+    state: TenantState = "active"
+    """A deleted one keeps its row, so that a late request cannot bring it back."""
 
 
 class Session(Row):
@@ -91,6 +94,17 @@ class Session(Row):
     last_cursor: int | None = 0
     """That of its latest job to end. None in a session from 0.1.0, until another ends."""
 
+    last_step: int | None = None
+    """The training step that was submitted last."""
+    steps: int | None = 0
+    """How many its values have had. A restore takes it back. None if 0.1.0 wrote to it."""
+    saved_steps: int | None = 0
+    stops: bytes | None = None
+
+    actor: str | None = None
+    usage: bytes | None = None
+    """Its device time that is not yet in the table `usage`."""
+
     @property
     def saved_version(self) -> int:
         """The version of the values in its manifest."""
@@ -110,6 +124,8 @@ class Graph(Row):
     """The session's `formats` when one of its variables last changed."""
     submitted: int = 0
     steps: int = 0
+    restored: str | None = None
+    """The checkpoint that was restored since its last summary."""
 
     @property
     def needs_rebuild(self) -> bool:
@@ -143,6 +159,9 @@ class Revision(Row):
     """It could not be leased, so a sweep watches for when it can."""
     growth: float | None = None
     """The bytes of blobs that its last task gave for a byte of input."""
+    speeds: bytes | None = None
+    """Like `cost`, for each kind of device."""
+    actor: str | None = None
 
 
 class Variable(Row):
@@ -155,7 +174,7 @@ class Variable(Row):
     origin: str
     """The blob that it was first given."""
     resident_dtype: str
-    layout: Layout = "contiguous"
+    layout: HeldLayout = "contiguous"
     changes: int = 0
     version: int = 0
     written: bool = False
@@ -184,6 +203,26 @@ class Group(Row):
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
+    actor: str | None = None
+
+
+class File(Row):
+    table: ClassVar[Table] = tables.FILES
+
+    id: int
+    tenant: str
+    name: str
+    purpose: str
+    digest: str
+    size: int
+
+
+class Batch(Row):
+    table: ClassVar[Table] = tables.BATCHES
+
+    id: int
+    tenant: str
+    body: bytes
 
 
 class Worker(Row):
@@ -226,6 +265,16 @@ class Task(Row):
     leased_at: float
     estimate: float
     jobs: bytes
+    room: int | None = None
+    """Set if it generates: how many jobs its worker would hold in it."""
+    reports: int = 0
+    """The number of its worker's latest `Progress`."""
+    payers: bytes | None = None
+    """The tokens that share the device time of its turn, each with its weight."""
+
+    @property
+    def generates(self) -> bool:
+        return self.room is not None
 
     @property
     def numbers(self) -> list[int]:
@@ -236,6 +285,8 @@ class Job(Struct, gc=False):
     """A copy of part of a job's row. There are many, so `jobs.transitions` changes them in bulk."""
 
     id: int
+    count: int
+    """How many jobs its row stood for, when this was read."""
     session: int
     revision: int | None
     kind: str
@@ -248,6 +299,7 @@ class Job(Struct, gc=False):
     chained: bool
     suspect: bool
     cancelling: bool
+    followed: bool
     deaths: int
     group_id: int | None
     stream: str | None
@@ -255,6 +307,7 @@ class Job(Struct, gc=False):
     worker: str | None
     submitted_at: float
     started_at: float | None
+    actor: str | None
     short_note: bytes | None
     """Empty in place of a long one, as a commit may hold thousands of jobs."""
 
@@ -270,10 +323,15 @@ JOB_COLUMNS = select(tables.JOBS, _short_note.label("short_note"))
 class Ending(Struct, gc=False):
     job: Job
     outcome: Outcome
+    """If it is a stack, `job` is its first, and the others differ from that only in their ids."""
 
     @classmethod
     def failed(cls, job: Job, reason: str) -> "Ending":
         return cls(job, Outcome(job.id, "failed", error=Failure(reason)))
+
+    @classmethod
+    def late(cls, job: Job) -> "Ending":
+        return cls.failed(job, "its deadline passed before it started")
 
     @classmethod
     def cancelled(cls, job: Job, reason: str = "the job was cancelled") -> "Ending":

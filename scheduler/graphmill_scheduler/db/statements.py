@@ -11,6 +11,7 @@ index. Only a `param` is bound when the statement runs:
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -21,11 +22,14 @@ from sqlalchemy import (
     Column,
     ColumnElement,
     Dialect,
+    Insert,
     Select,
     SelectBase,
     Table,
     and_,
     bindparam,
+    func,
+    select,
 )
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
@@ -50,6 +54,9 @@ class Statement:
         self.tables = tuple({part for part in visitors.iterate(clause) if isinstance(part, Table)})
         """All that it reads or changes."""
         self.writes = not isinstance(clause, SelectBase)
+        self.overwrites = self.writes and not isinstance(clause, Insert)
+        self.target: Table | None = getattr(clause, "table", None)
+        """What it changes, if that is known."""
         self._clause = clause
         self._compiled: dict[Dialect, tuple[str, Binder]] = {}
 
@@ -58,8 +65,13 @@ class Statement:
 
     def _compile(self, dialect: Dialect) -> tuple[str, Binder]:
         sql: Any = self._clause.compile(dialect=dialect, compile_kwargs={"literal_binds": True})
-        lists = {part.name for part in visitors.iterate(self._clause) if isinstance(part, _Among)}
-        binder = _binder(sql.positiontup, as_json=lists if dialect is SQLITE else set())
+        converters: dict[str, Callable[[Any], str]] = {}
+        for part in visitors.iterate(self._clause):
+            if isinstance(part, _Holding):
+                converters[part.name] = _as_spans
+            elif isinstance(part, _Among) and dialect is SQLITE:
+                converters[part.name] = _as_json
+        binder = _binder(sql.positiontup, converters)
         return self._compiled.setdefault(dialect, (str(sql), binder))
 
 
@@ -97,12 +109,40 @@ def among(column: Column[Any], name: str) -> ColumnElement[bool]:
     return _Among(column, name)
 
 
-def _binder(names: list[str], as_json: set[str]) -> Binder:
-    if len(names) > 1 and not as_json:
+def holding(key: Column[Any], name: str) -> ColumnElement[bool]:
+    """For a table whose rows each stand for `count` keys: the row has any of a sorted list's."""
+    return _Holding(key, name)
+
+
+def reaching(column: Column[Any], name: str, *scope: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Likewise, where that column rises along a row: the row has this value, or a higher one."""
+    below = select(func.max(column)).where(*scope, column <= param(name)).correlate(None)
+    first = func.coalesce(below.scalar_subquery(), param(name))
+    return and_(*scope, column >= first, column + column.table.c["count"] > param(name))
+
+
+def spans(numbers: Sequence[int]) -> list[range]:
+    """Sorted and distinct numbers, as the fewest ranges."""
+    if not numbers or numbers[-1] - numbers[0] + 1 == len(numbers):
+        return [range(numbers[0], numbers[-1] + 1)] if numbers else []
+    gaps = [(a, b) for a, b in pairwise(numbers) if b != a + 1]
+    firsts, lasts = [numbers[0], *(b for _, b in gaps)], [*(a for a, _ in gaps), numbers[-1]]
+    return [range(first, last + 1) for first, last in zip(firsts, lasts, strict=True)]
+
+
+def _as_json(values: Any) -> str:
+    return msgspec.json.encode(values).decode()
+
+
+def _as_spans(numbers: Sequence[int]) -> str:
+    return _as_json({span[0]: span[-1] for span in spans(numbers)})
+
+
+def _binder(names: list[str], converters: dict[str, Callable[[Any], str]]) -> Binder:
+    if len(names) > 1 and not converters:
         return itemgetter(*names)
     return lambda values: [
-        msgspec.json.encode(values[name]).decode() if name in as_json else values[name]
-        for name in names
+        converters[name](values[name]) if name in converters else values[name] for name in names
     ]
 
 
@@ -120,6 +160,10 @@ class _Among(ColumnElement[bool]):
         self.column, self.name = column, name
 
 
+class _Holding(_Among):
+    inherit_cache = False
+
+
 @compiles(_Param)
 def _placeholder(element: _Param, compiler: SQLCompiler, **_: Any) -> str:
     return compiler.process(bindparam(element.name))
@@ -132,3 +176,19 @@ def _membership(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
     if compiler.dialect is SQLITE:
         return f"{column} IN (SELECT value FROM json_each({values}))"
     return f"{column} = ANY({values})"
+
+
+@compiles(_Holding)
+def _overlap(element: _Holding, compiler: SQLCompiler, **options: Any) -> str:
+    """Both forms leave the planner no choice but two searches of the key for each span."""
+    column, spans = (compiler.process(p, **options) for p in (element.column, _Param(element.name)))
+    table, key = element.column.table.name, element.column.name
+    first, last = "CAST(span.key AS BIGINT)", "CAST(span.value AS BIGINT)"
+    start = f"coalesce((SELECT max({key}) FROM {table} WHERE {key} <= {first}), {first})"
+    overlaps = f"held.{key} BETWEEN {start} AND {last} AND held.{key} + held.count > {first}"
+    if compiler.dialect is SQLITE:
+        rows = f"json_each({spans}) AS span CROSS JOIN {table} AS held WHERE {overlaps}"
+        return f"{column} IN (SELECT held.{key} FROM {rows})"
+    keys = f"ARRAY(SELECT held.{key} FROM {table} AS held WHERE {overlaps})"
+    rows = f"json_each_text(CAST({spans} AS JSON)) AS span"
+    return f"{column} = ANY(ARRAY(SELECT unnest({keys}) FROM {rows}))"

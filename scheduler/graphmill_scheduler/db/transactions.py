@@ -6,13 +6,18 @@ So a `Row` is loaded once, changed in memory, and written later. There is one ru
     Before a statement runs, the changed rows of every table that it names are written.
 
 A statement therefore sees all that the transaction has done, and no caller ever flushes. It does
-not work the other way: a row in memory does not see an UPDATE of its table.
+not work the other way: a row in memory does not see an UPDATE of its table. New and deleted rows
+wait by the same rule, so those of many requests go to the database together.
+
+Rows are also remembered from one commit to the next, for as long as no other scheduler writes.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import sqlalchemy as sa
@@ -24,9 +29,9 @@ from graphmill_models.sql.tables import CLOCK
 from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.db.engines import Driver
 from graphmill_scheduler.db.headroom import NEW_WORK_BYTES
-from graphmill_scheduler.db.held import HeldRows, Values
+from graphmill_scheduler.db.held import HeldRows, Remembered, Values
 from graphmill_scheduler.db.rows import Row
-from graphmill_scheduler.db.statements import Query, Statement, given, param, params
+from graphmill_scheduler.db.statements import Query, Statement, among, given, param, params
 
 T = TypeVar("T")
 RowT = TypeVar("RowT", bound=Row)
@@ -47,7 +52,14 @@ class _Savepoint(NamedTuple):
 
 class Transaction:
     def __init__(
-        self, driver: Driver, cursor: Any, now: float, serial: int, memo: Any, savepoints: bool
+        self,
+        driver: Driver,
+        cursor: Any,
+        now: float,
+        serial: int,
+        memo: Any,
+        savepoints: bool,
+        remembered: Remembered,
     ) -> None:
         self.now = now
         """By the database's clock."""
@@ -59,17 +71,20 @@ class Transaction:
         """What `definitions` has already read; it outlives the transaction."""
         self.disk_room = math.inf
         """How many more bytes the database may take, where that is known."""
+        self.actor: str | None = None
+        """The id of the token whose request is being applied. None for the scheduler's own work."""
         self.effects = Effects()
         self.changed_sessions: set[int] = set()
         """Those whose next step may have changed."""
         self.spent: Counter[str] = Counter()
         """How much of its allowance for `chores` each tenant has used."""
         self._driver, self._cursor, self._savepoints = driver, cursor, savepoints
-        self._rows = HeldRows()
-        self._keys_by_name: dict[tuple[type[Row], Any, str], Any] = {}
-        self._may_refuse = False
+        self.remembered = remembered
+        self._rows, self._keys_by_name = HeldRows(remembered), remembered.keys_by_name
+        self._may_refuse = self._has_written = False
         self._savepoint: _Savepoint | None = None
         self._shared: dict[Hashable, Any] = {}
+        self._unsent: dict[sa.Table, list[tuple[Statement, dict[str, Any]]]] = {}
 
     def serials(self, count: int) -> range:
         """New ids. They follow the clock, so even a restored backup never repeats one."""
@@ -87,6 +102,21 @@ class Transaction:
         found: T = self._shared[key]
         return found
 
+    def lasting(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Likewise, for as long as rows are remembered. Its owner keeps it up to date."""
+        if key not in self.remembered.views:
+            self.remembered.views[key] = make()
+        found: T = self.remembered.views[key]
+        return found
+
+    def acting_as(self, actor: str | None, step: Callable[..., T], /, *args: Any) -> T:
+        """Runs a step on that token's behalf."""
+        before, self.actor = self.actor, actor
+        try:
+            return step(self, *args)
+        finally:
+            self.actor = before
+
     def check_disk(self, size: int, *, new_work: bool) -> None:
         """Refuses to add bytes that would leave no room for deleting."""
         # Each is written twice: to the log, and to the database.
@@ -103,12 +133,9 @@ class Transaction:
     def run_many(self, statement: Statement, rows: Sequence[dict[str, Any]]) -> int:
         if not rows:
             return 0
-        self._flush(statement.tables)
+        self._before_running(statement)
         self._before_writing()
-        sql, bind = statement.compiled(self._driver.dialect)
-        self._cursor.executemany(sql, map(bind, rows))
-        count: int = self._cursor.rowcount
-        return count
+        return self._send_each(statement, rows)
 
     def tuples(self, statement: Statement, /, **values: Any) -> list[Any]:
         rows: list[Any] = self._flush_and_execute(statement, values).fetchall()
@@ -130,28 +157,19 @@ class Transaction:
 
     def put(self, table: sa.Table, /, **columns: Any) -> None:
         """Inserts into a table that has no `Row`."""
-        self._execute(_insert(table, tuple(columns)), columns)
+        self.put_many(table, [columns])
 
     def put_many(self, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
         if rows:
-            self.run_many(_insert(table, tuple(rows[0])), rows)
+            self._write(table, _insert(table, tuple(rows[0])), rows)
 
-    def put_series(
-        self, table: sa.Table, count: int, rising: dict[str, int | None], same: dict[str, Any]
-    ) -> None:
-        """Inserts rows that are alike, but for some columns that go up by one from row to row."""
-        if count == 1:
-            self._execute(_insert(table, (*rising, *same)), rising | same)
-        else:
-            statement = _insert_series(table, tuple(rising), tuple(same))
-            self._execute(statement, {"count": count, **rising, **same})
-
-    # Rows. A key never changes, so what goes by key has nothing to flush.
+    # Rows. A key never changes, so what goes by key need not write changed rows first.
 
     def get(self, kind: type[RowT], key: Any) -> RowT | None:
         if row := self._rows.find(kind, key):
             return row
-        found = self._execute(_select_row(kind), {"key": key}).fetchall()
+        self._send_unsent([kind.table])
+        found = self._send(_select_row(kind), {"key": key}).fetchall()
         return self._rows.hold(kind, found[0]) if found else None
 
     def need(self, kind: type[RowT], key: Any) -> RowT:
@@ -166,17 +184,32 @@ class Transaction:
         if row is None or row.name != name:
             found: Any = self.select(_select_named(kind, scope), **{scope: owner, "name": name})
             row = found[0] if found else None
-            self._keys_by_name[kind, owner, name] = row and row.id
+            if row:
+                self._keys_by_name[kind, owner, name] = row.id
         return cast("RowT | None", row)
+
+    def owned(self, kind: type[RowT], column: str, owner: Any) -> list[RowT]:
+        """The few rows with that value in a column that never changes, in their keys' order."""
+        return self.owned_by_each(kind, column, [owner])[0]
+
+    def owned_by_each(self, kind: type[RowT], column: str, owners: list[Any]) -> list[list[RowT]]:
+        keys = self.remembered.keys_by_owner.setdefault(kind, {}).setdefault(column, {})
+        if unknown := {owner: list[Any]() for owner in owners if owner not in keys}:
+            for row in self.select(_select_owned(kind, column), owners=list(unknown)):
+                unknown[getattr(row, column)].append(astuple(row)[0])
+            keys |= unknown
+        return [[self.need(kind, key) for key in sorted(keys[owner])] for owner in owners]
 
     def insert(self, row: RowT) -> RowT:
         fields, values = row.__struct_fields__, astuple(row)
-        self._execute(_insert(row.table, fields), dict(zip(fields, values, strict=True)))
+        self.put_many(row.table, [dict(zip(fields, values, strict=True))])
+        for keys in self.remembered.lists_with(row):
+            keys.append(values[0])
         return self._rows.add(row, values)
 
     def delete(self, row: Row) -> None:
         self._before_writing()
-        self._execute(_delete_row(type(row)), {"key": self._rows.drop(row)})
+        self._write(row.table, _delete_row(type(row)), [{"key": self._rows.drop(row)}])
 
     # Steps of a commit
 
@@ -231,14 +264,18 @@ class Transaction:
     def finish(self) -> None:
         """Writes all that is still only in memory."""
         self._flush()
-        if self.serial != self.committed:
+        if self._has_written or self.serial != self.committed:
+            self.serial = max(self.serial, self.committed + 1)
             self.run(_SET_CLOCK, serial=self.serial)
+        self._rows.remember()
+        self.remembered.serial = self.serial
 
     def _before_writing(self) -> None:
         if self._may_refuse and self._savepoint is None:
             self._make_savepoint()
 
     def _make_savepoint(self) -> None:
+        self._send_unsent(list(self._unsent))
         self._cursor.execute("SAVEPOINT step")
         self._savepoint = _Savepoint(
             self.effects, set(self.changed_sessions), self._rows.as_stored()
@@ -262,21 +299,52 @@ class Transaction:
         self._cursor.execute("RELEASE step")
         self.effects, self._savepoint = savepoint.effects, None
 
+    def _write(self, table: sa.Table, statement: Statement, rows: Sequence[dict[str, Any]]) -> None:
+        """A step that can be undone writes at once, so that an error is known to be its own."""
+        self._before_writing()
+        self._unsent.setdefault(table, []).extend([(statement, row) for row in rows])
+        if self._savepoint:
+            self._send_unsent([table])
+
+    def _send_unsent(self, tables: Sequence[sa.Table]) -> None:
+        for table in tables:
+            for statement, alike in groupby(self._unsent.pop(table, ()), itemgetter(0)):
+                self._send_each(statement, [row for _, row in alike])
+
     def _flush(self, tables: Sequence[sa.Table] | None = None) -> None:
+        if self._unsent:
+            self._send_unsent(list(self._unsent) if tables is None else tables)
+        updates: dict[Statement, list[dict[str, Any]]] = {}
         for row, key, changed in self._rows.changes(tables):
-            self._send(_update_row(row.__class__, tuple(changed)), {"key": key, **changed})
+            update = _update_row(row.__class__, tuple(changed))
+            updates.setdefault(update, []).append({"key": key, **changed})
+        for update, rows in updates.items():
+            self._send_each(update, rows)
+
+    def _before_running(self, statement: Statement) -> None:
+        self._flush(statement.tables)
+        if statement.overwrites:
+            self._rows.note_overwritten(statement.target)
 
     def _flush_and_execute(self, statement: Statement, values: dict[str, Any]) -> Any:
-        self._flush(statement.tables)
-        return self._execute(statement, values)
-
-    def _execute(self, statement: Statement, values: dict[str, Any]) -> Any:
+        self._before_running(statement)
         if self._may_refuse and statement.writes:
             self._before_writing()
         return self._send(statement, values)
 
+    def _send_each(self, statement: Statement, rows: Sequence[dict[str, Any]]) -> int:
+        if len(rows) == 1:
+            self._send(statement, rows[0])
+        else:
+            sql, bind = statement.compiled(self._driver.dialect)
+            self._has_written = True
+            self._cursor.executemany(sql, map(bind, rows))
+        count: int = self._cursor.rowcount
+        return count
+
     def _send(self, statement: Statement, values: dict[str, Any]) -> Any:
         sql, bind = statement.compiled(self._driver.dialect)
+        self._has_written |= statement.writes
         try:
             return self._cursor.execute(sql, bind(values))
         except Exception as error:
@@ -301,6 +369,11 @@ def _select_named(kind: type[RowT], scope: str) -> Query[RowT]:
 
 
 @cache
+def _select_owned(kind: type[RowT], column: str) -> Query[RowT]:
+    return Query(kind, sa.select(kind.table).where(among(kind.table.c[column], "owners")))
+
+
+@cache
 def _update_row(kind: type[Row], columns: tuple[str, ...]) -> Statement:
     return Statement(sa.update(kind.table).where(_has_key(kind)).values(params(*columns)))
 
@@ -313,12 +386,3 @@ def _delete_row(kind: type[Row]) -> Statement:
 @cache
 def _insert(table: sa.Table, columns: tuple[str, ...]) -> Statement:
     return Statement(sa.insert(table).values(params(*columns)).inline())
-
-
-@cache
-def _insert_series(table: sa.Table, rising: tuple[str, ...], same: tuple[str, ...]) -> Statement:
-    series = sa.select(sa.literal(0).label("n")).cte("series", recursive=True)
-    series = series.union_all(sa.select(series.c.n + 1).where(series.c.n + 1 < param("count")))
-    values = [param(name) + series.c.n for name in rising] + [param(name) for name in same]
-    rows = sa.select(*values).select_from(series)
-    return Statement(sa.insert(table).from_select([*rising, *same], rows))

@@ -11,6 +11,7 @@ from graphmill_scheduler.fleet import leases
 from graphmill_scheduler.jobs import endings
 from graphmill_scheduler.policy.deaths import MAX_DEATHS, RESTART_SECONDS, piece
 from graphmill_scheduler.sessions import checkpoints
+from graphmill_scheduler.tenants import usage
 
 _COUNT_DEATH = Statement(update(JOBS).where(given(JOBS.c.id)).values(deaths=JOBS.c.deaths + 1))
 
@@ -27,7 +28,9 @@ def crashed(tx: Transaction, tasks: list[Task], cause: str, holder: int | None) 
             continue
         session = tx.need(Session, task.session)
         if tx.need(Worker, task.worker).tenant is None:  # Otherwise it held up no other tenant.
-            _charge(tx, session.tenant, leases.seconds_held(tx, task))
+            lost = leases.seconds_held(tx, task) + RESTART_SECONDS
+            _add_debt(tx, session.tenant, lost)
+            usage.charge(tx, task, lost)
         _count_against_graph(tx, task.revision)
         if task.kind == "checkpoint":
             checkpoints.replay_failed(tx, session, f"its worker died ({cause})")
@@ -37,19 +40,24 @@ def crashed(tx: Transaction, tasks: list[Task], cause: str, holder: int | None) 
 
 def overstayed(tx: Transaction, task: Overstay) -> None:
     """A restart to stop a job holds up the others as long as a crash does, so it costs the same."""
-    if tx.get(Tenant, task.tenant):
-        _charge(tx, task.tenant, 0.0)
+    if (tenant := tx.get(Tenant, task.tenant)) and tenant.state == "active":
+        revision = tx.get(Revision, task.revision) if task.revision else None
+        session = tx.need(Session, revision.session).name if revision else None
+        _add_debt(tx, task.tenant, RESTART_SECONDS)
+        usage.charge_tenant(tx, task.tenant, session, RESTART_SECONDS)
         _count_against_graph(tx, task.revision)
 
 
 def vanished(tx: Transaction, tasks: list[Task]) -> None:
     """A box that falls silent has most often lost its power or network, so nobody is blamed."""
     for task in tasks:
-        suspect(tx, leases.close(tx, task, 0.0))
+        suspect(tx, task, leases.close(tx, task, 0.0))
 
 
-def suspect(tx: Transaction, jobs: list[Job]) -> None:
-    leases.requeue(tx, jobs, piece(len(jobs)))
+def suspect(tx: Transaction, task: Task, jobs: list[Job]) -> None:
+    """Sequences are slow one by one, so they are first tried again together."""
+    stay_together = task.generates and not task.alone
+    leases.requeue(tx, jobs, len(jobs) if stay_together else piece(len(jobs)))
 
 
 def blame(tx: Transaction, task: Task, jobs: list[Job], cause: str) -> None:
@@ -61,14 +69,13 @@ def blame(tx: Transaction, task: Task, jobs: list[Job], cause: str) -> None:
             reason = f"it was run alone {MAX_DEATHS} times, and its worker died each time: {cause}"
             endings.end(tx, [Ending.failed(job, reason)])
             return
-    suspect(tx, jobs)
+    suspect(tx, task, jobs)
 
 
-def _charge(tx: Transaction, tenant_name: str, seconds: float) -> None:
+def _add_debt(tx: Transaction, tenant_name: str, seconds: float) -> None:
     """Kept apart from `used`, from which the next worker starts: that would forgive it at once."""
     tenant = tx.need(Tenant, tenant_name)
-    tenant.debt += (seconds + RESTART_SECONDS) / tenant.weight
-    tenant.device_seconds += seconds + RESTART_SECONDS
+    tenant.debt += seconds / tenant.weight
     tenant.served = tx.next_serial()
 
 

@@ -6,7 +6,8 @@ from graphmill_models.sql.tables import SESSIONS, WORKERS
 from graphmill_scheduler.db.rows import Session, Tenant, Worker
 from graphmill_scheduler.db.statements import Statement, given, param
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.policy.placement import Hardware, may_serve
+from graphmill_scheduler.fleet import rosters
+from graphmill_scheduler.policy.demands import Hardware, may_serve
 from graphmill_scheduler.sessions import sessions
 
 _LARGEST_OF_EACH_KIND = Statement(
@@ -30,8 +31,9 @@ def largest_budget(tx: Transaction, session: Session) -> int | None:
 
 def changed(tx: Transaction, worker: Worker) -> None:
     """A worker has come or gone. Sessions whose next job may now fit none must look again."""
+    rosters.changed(tx, worker.id)
     kinds = _kinds(tx)
-    for pool in Hardware(worker.device, worker.arch, worker.memory, worker.tenant).pools:
+    for pool in rosters.hardware_of(worker).pools:
         if budgets := [kind for kind in kinds if pool in kind.pools]:
             # Every tenant can count on the shared workers, but not on those dedicated to others.
             shared = [kind.memory for kind in budgets if not kind.dedicated_to]

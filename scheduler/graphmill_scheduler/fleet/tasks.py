@@ -5,21 +5,18 @@ from sqlalchemy import select
 from graphmill_models.api import protocol
 from graphmill_models.api.protocol import Format, State, Work
 from graphmill_models.errors import NotFound
-from graphmill_models.sql.tables import INPUTS, JOBS, TASKS
-from graphmill_scheduler.db.packing import unpack
+from graphmill_models.sql.tables import JOBS, TASKS
 from graphmill_scheduler.db.rows import Session, Task, Worker
-from graphmill_scheduler.db.statements import Statement, among, given, param
+from graphmill_scheduler.db.statements import Statement, given, param
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import pins
+from graphmill_scheduler.jobs import pieces, pins, stretches
+from graphmill_scheduler.jobs.bodies import INPUTS
 from graphmill_scheduler.jobs.pins import Pin
 from graphmill_scheduler.jobs.queues import UNENDED
-from graphmill_scheduler.sessions import checkpoints, definitions, manifests, variables
+from graphmill_scheduler.jobs.stretches import within
+from graphmill_scheduler.sessions import checkpoints, definitions, manifests, sessions, variables
 
-_WORKS = Statement(
-    select(JOBS.c.id, JOBS.c.chained, INPUTS.c.body)
-    .join(INPUTS, INPUTS.c.job == JOBS.c.id)
-    .where(among(JOBS.c.id, "ids"), UNENDED)
-)
+_UNENDED = Statement(select(*JOBS.c["id", "count", "chained"]).where(stretches.NAMED, UNENDED))
 _LATER = Statement(
     select(TASKS.c.id)
     .where(given(TASKS.c.worker), TASKS.c.id > param("after"))
@@ -40,15 +37,12 @@ def held(tx: Transaction, worker: str, number: int) -> Task:
 
 
 def fetch(tx: Transaction, worker: str, number: int) -> protocol.Task:
-    return message(tx, held(tx, worker, number))
+    task = held(tx, worker, number)
+    return message(tx, task, works(tx, task, task.numbers))
 
 
-def message(tx: Transaction, task: Task) -> protocol.Task:
-    session, numbers = tx.need(Session, task.session), task.numbers
-    works = {}
-    for number, chained, body in tx.tuples(_WORKS, ids=numbers):
-        works[number] = work = unpack(Work, body)
-        work.chained = bool(chained)
+def message(tx: Transaction, task: Task, jobs: list[Work]) -> protocol.Task:
+    session = tx.need(Session, task.session)
     pin = _pin(session, task)
     return protocol.Task(
         task.id,
@@ -61,9 +55,34 @@ def message(tx: Transaction, task: Task) -> protocol.Task:
         format_changes=task.formats,
         revision=task.revision,
         writes=bool(task.barrier) and task.kind == "run",
-        jobs=[works[number] for number in numbers if number in works],
+        jobs=jobs,
         inspect_only=_is_first_build_too_large(tx, task),
+        generates=task.generates,
+        deterministic=sessions.setting(session, "deterministic"),
     )
+
+
+def works(tx: Transaction, task: Task, numbers: list[int]) -> list[Work]:
+    """Of those of its jobs that have not ended, in that order. Some may be stacks."""
+    wanted = sorted(numbers)
+    rows = tx.tuples(_UNENDED, ids=wanted) if wanted else []
+    unended = {number for at, count, _ in rows for number in within(wanted, at, count)}
+    chained = [number for number, _, is_chained in rows if is_chained]
+    return unended_works(tx, task, list(filter(unended.__contains__, numbers)), chained)
+
+
+def unended_works(
+    tx: Transaction, task: Task, numbers: list[int], chained: list[int]
+) -> list[Work]:
+    if numbers == sorted(numbers) and not (chained or task.generates):
+        return INPUTS.stacks(tx, numbers)
+    found = INPUTS.read(tx, numbers)
+    for number in chained:
+        found[number].chained = True
+    if task.generates:
+        for number, stored in pieces.of(tx, list(found)).items():
+            found[number].pieces = stored
+    return [found[number] for number in numbers if number in found]
 
 
 def _is_first_build_too_large(tx: Transaction, task: Task) -> bool:

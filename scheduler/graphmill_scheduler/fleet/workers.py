@@ -1,41 +1,28 @@
-"""The life of a worker's incarnation: registration, heartbeats, drain and departure."""
+"""The life of a worker's incarnation: registration, drain and departure."""
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import func, select
 
 from graphmill_models.api import protocol
+from graphmill_models.api.accounts import Action
 from graphmill_models.api.fleet import Evict
-from graphmill_models.api.protocol import (
-    Context,
-    Farewell,
-    Heartbeat,
-    Orders,
-    Registration,
-)
+from graphmill_models.api.protocol import Context, Farewell, Registration
 from graphmill_models.errors import Conflict, NotFound, Overloaded
-from graphmill_models.sql.tables import JOBS, SESSIONS, TASKS, TENANTS, WORKERS
-from graphmill_scheduler.db.packing import pack, unpack
+from graphmill_models.sql.tables import SESSIONS, TENANTS, WORKERS
+from graphmill_scheduler.db.packing import pack, storable, unpack
 from graphmill_scheduler.db.rows import Session, Task, Worker
-from graphmill_scheduler.db.statements import Query, Statement, among, given
+from graphmill_scheduler.db.statements import Query, Statement, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import deaths, leases, pools, residents
+from graphmill_scheduler.tenants import audit
 
 MAX_DEDICATED = 1000
 """For each tenant, since every worker costs the scheduler something."""
 
-_LONGEST_GAP_GRACES = 5
-"""A worker would have expired long before two of its heartbeats were really this far apart."""
-
 _ALL = Query(Worker, select(WORKERS))
 _DEDICATED = Statement(select(func.count()).where(given(WORKERS.c.tenant)))
 _LAST_HEARTBEATS = Statement(select(*WORKERS.c["id", "seen_at"]))
-_TASKS = Query(Task, select(TASKS).where(given(TASKS.c.worker)))
 _AT_HOME = Query(Session, select(SESSIONS).where(given(SESSIONS.c.home)))
 _MOST_USED = Statement(select(func.coalesce(func.max(TENANTS.c.used), 0)))
-_UNWANTED_JOBS = Statement(
-    select(JOBS.c.id).where(
-        among(JOBS.c.id, "ids"), or_(JOBS.c.status == "cancelled", JOBS.c.cancelling)
-    )
-)
 
 
 def find(tx: Transaction, worker: str) -> Worker:
@@ -96,41 +83,10 @@ def register(
     pools.changed(tx, row)
 
 
-def heartbeat(tx: Transaction, worker: str, beat: Heartbeat, grace_seconds: float) -> Orders:
-    row = find(tx, worker)
-    tx.past_refusing()
-    # It may have been long on its way: all that is sure is that it was made after the one before.
-    missed_before = min(tx.now - grace_seconds, row.seen_at - grace_seconds / 2)
-    jump = max(0.0, tx.now - row.seen_at - _LONGEST_GAP_GRACES * grace_seconds)
-    row.seen_at, row.counters = tx.now, pack(beat.counters)
-    residents.note(tx, row, residents.believable(tx, row, beat.contexts))
-    if beat.leaving:
-        drain(tx, worker)
-
-    held = []
-    for task in tx.select(_TASKS, worker=worker):
-        if task.id not in beat.tasks and task.leased_at < missed_before:
-            leases.requeue(tx, leases.close(tx, task, 0.0))
-            row.misses = 1
-        else:
-            # A tenant may be charged for its lease's age, which a change of clock must not alter.
-            task.leased_at = min(task.leased_at + jump, tx.now)
-            held.append(task)
-    if row.state == "draining" and not held and not _at_home(tx, worker):
-        row.state = "drained"
-
-    leased = [number for task in held for number in task.numbers]
-    cancel = tx.column(_UNWANTED_JOBS, ids=leased) if leased else []
-    release = residents.spent(tx, row, [context.key for context in beat.contexts])
-    evict, row.evicting = unpack(list[int], row.evicting) if row.evicting else [], None
-    drop = sorted(set(beat.tasks).difference(task.id for task in held))
-    return Orders(row.state, cancel, release, evict, drop)
-
-
 def farewell(tx: Transaction, worker: str, message: Farewell) -> None:
     if row := tx.get(Worker, worker):
         if message.crashed:
-            deaths.crashed(tx, tx.select(_TASKS, worker=worker), message.reason, message.task)
+            deaths.crashed(tx, tx.owned(Task, "worker", worker), message.reason, message.task)
         elif (overstay := message.overstay) and row.tenant is None:
             deaths.overstayed(tx, overstay)
         _remove(tx, row)
@@ -143,7 +99,7 @@ def last_heartbeats(tx: Transaction) -> dict[str, float]:
 def expire(tx: Transaction, silent: list[str]) -> None:
     for worker in silent:
         if row := tx.get(Worker, worker):
-            deaths.vanished(tx, tx.select(_TASKS, worker=worker))
+            deaths.vanished(tx, tx.owned(Task, "worker", worker))
             _remove(tx, row)
 
 
@@ -160,13 +116,21 @@ def expel_incompatible(tx: Transaction) -> None:
 def drain(tx: Transaction, worker: str) -> None:
     if (row := find(tx, worker)).state == "active":
         row.state = "draining"
+        _audit(tx, row, "worker.drain")
         pools.changed(tx, row)
         tx.changed_sessions.update(session.id for session in _at_home(tx, worker))
         tx.effects.nudged.add(worker)
 
 
+def finish_draining(tx: Transaction, row: Worker) -> None:
+    """For one that holds no task."""
+    if row.state == "draining" and not _at_home(tx, row.id):
+        row.state = "drained"
+
+
 def resume(tx: Transaction, worker: str) -> None:
-    row = find(tx, worker)
+    if (row := find(tx, worker)).state != "active":
+        _audit(tx, row, "worker.resume")
     row.state = "active"
     pools.changed(tx, row)
 
@@ -178,7 +142,14 @@ def evict(tx: Transaction, worker: str, request: Evict) -> None:
     if request.session and not chosen:
         raise NotFound(f"the worker {worker} holds no session named {request.session!r}")
     row.evicting = pack(sorted(chosen.union(unpack(list[int], row.evicting or pack([])))))
+    _audit(tx, row, "worker.evict", request.session)
     tx.effects.nudged.add(worker)
+
+
+def _audit(tx: Transaction, row: Worker, action: Action, session: str | None = None) -> None:
+    """A worker's id ends with its process, so the entry also says where it ran."""
+    place = f"{row.device} of {storable(unpack(Registration, row.registration).host)}"[:200]
+    audit.record(tx, row.tenant or audit.FLEET, action, session, row.id, place)
 
 
 def _admit_dedicated(tx: Transaction, tenant: str, hello: Registration) -> None:
@@ -196,7 +167,7 @@ def _at_home(tx: Transaction, worker: str) -> list[Session]:
 
 
 def _remove(tx: Transaction, row: Worker) -> None:
-    for task in tx.select(_TASKS, worker=row.id):
+    for task in tx.owned(Task, "worker", row.id):
         leases.requeue(tx, leases.close(tx, task, 0.0))
     for session in _at_home(tx, row.id):
         session.home = None

@@ -4,10 +4,11 @@ import asyncio
 import hmac
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from graphmill_models.api.routes import Role
 from graphmill_models.errors import Unauthorized, Unavailable
@@ -17,10 +18,13 @@ from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.notices import Notice
-from graphmill_scheduler.tenants import tenants
+from graphmill_scheduler.tenants import actors, tenants, tokens
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 REMEMBER_SECONDS = 1.0
-"""How long another scheduler may go on taking a token that was revoked."""
+"""How long another scheduler may go on taking a token that was revoked, or any an expired one."""
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9.]+))(?::[0-9]+)?")
 
@@ -28,6 +32,8 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9.]+))(?::[0-9]+)?")
 class Caller(NamedTuple):
     tenant: str
     role: Role
+    actor: str
+    """Its token's id."""
     dedicated_to: str | None = None
     """For a dedicated worker's token, its tenant."""
     barred: frozenset[str] = frozenset()
@@ -56,25 +62,47 @@ class Caller(NamedTuple):
         raise Unauthorized(f"the tenant {tenant!r} is confined to its dedicated workers")
 
 
-OWNER = Caller(DEFAULT_TENANT, "operator")
+OWNER = Caller(DEFAULT_TENANT, "operator", actors.OWNER)
+ANYONE = Caller(DEFAULT_TENANT, "operator", actors.ANONYMOUS)
+
+
+@dataclass(slots=True)
+class Writer:
+    """Writes on a token's behalf: what it makes bears the token, and what it undoes is audited."""
+
+    commits: Commits
+    actor: str
+
+    def __call__(
+        self, change: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]:
+        def step(tx: Transaction) -> T:
+            return change(tx, *args, **kwargs)
+
+        return self.commits.enqueue(lambda tx: tx.acting_as(self.actor, step))
 
 
 class Authenticator:
-    def __init__(self, commits: Commits, token: str | None, stored_tokens: bool) -> None:
+    def __init__(
+        self, commits: Commits, token: str | None, worker_token: str | None, stored_tokens: bool
+    ) -> None:
         self.open = not (token or stored_tokens)
         """Until there is a token, whoever reaches loopback is the owner. It never opens again."""
         self._commits = commits
         self._token = token.encode() if token else None
+        self._worker_token = worker_token.encode() if worker_token else None
         self._known: dict[str, asyncio.Task[Caller]] = {}
         """Look-ups by header, shared from their start, so that a busy token costs one."""
         self._known_until = 0.0
+        self._of_the_fleet: set[str] = set()
+        """Secrets that have proved to be no client's. A heartbeat may wait for their look-up."""
 
     async def watch(self) -> None:
         """Closes once another scheduler has stored the first token."""
         while self.open:
             await asyncio.sleep(REMEMBER_SECONDS)
             with suppress(Unavailable):
-                if await self._commits.read(tenants.any_token):
+                if await self._commits.read(tokens.any_stored):
                     self.open = False
 
     def forget(self) -> None:
@@ -91,7 +119,7 @@ class Authenticator:
 
     async def identify(self, authorization: str) -> Caller:
         if self.open:
-            return OWNER
+            return ANYONE
         if time.monotonic() > self._known_until:
             self.forget()
         if authorization not in self._known:
@@ -107,16 +135,27 @@ class Authenticator:
             )
         if self._token and hmac.compare_digest(secret.encode("latin-1"), self._token):
             return OWNER
-        return await self._commits.read(_holder_of, secret)
+        if self._worker_token and hmac.compare_digest(secret.encode("latin-1"), self._worker_token):
+            confined = await self._commits.read_urgently(tenants.confined)
+            return Caller(DEFAULT_TENANT, "worker", actors.WORKERS, barred=frozenset(confined))
+        read = self._commits.read_urgently if secret in self._of_the_fleet else self._commits.read
+        caller, used_at = await read(_holder_of, secret)
+        if caller.role != "client":
+            self._of_the_fleet.add(secret)
+        if used_at is not None:
+            # No request waits for this, or fails with it. A later look-up repeats one that is lost.
+            noted = self._commits.write(tokens.note_use, caller.actor, used_at)
+            noted.add_done_callback(asyncio.Future.exception)
+        return caller
 
 
-def _holder_of(tx: Transaction, secret: str) -> Caller:
-    if (token := tenants.find_token(tx, secret)) is None:
-        raise Unauthorized("the token is unknown, or was revoked")
-    if token.dedicated:
-        return Caller(token.tenant, token.role, dedicated_to=token.tenant)
-    barred = tenants.confined(tx) if token.role == "worker" else ()
-    return Caller(token.tenant, token.role, barred=frozenset(barred))
+def _holder_of(tx: Transaction, secret: str) -> tuple[Caller, float | None]:
+    """Also the time of this use, if it is worth storing."""
+    token = tokens.authenticate(tx, secret)
+    dedicated_to = token.tenant if token.dedicated else None
+    barred = tenants.confined(tx) if token.role == "worker" and not dedicated_to else ()
+    caller = Caller(token.tenant, token.role, token.id, dedicated_to, frozenset(barred))
+    return caller, tx.now if tokens.use_is_news(tx, token) else None
 
 
 @lru_cache(maxsize=64)

@@ -2,12 +2,13 @@
 
 import logging
 import math
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.routing import Route, Router
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from graphmill_models.api.blobs import PATH as BLOB
@@ -29,14 +30,28 @@ from graphmill_scheduler.http.inference import models as inference
 
 log = logging.getLogger(__name__)
 
+_GROUP_NAME = re.compile(r"\?P<\w+>")
+
 
 def application(services: Services, endpoints: Iterable[Endpoint]) -> ASGIApp:
     """Paths are tried in the order of `endpoints`."""
     by_path: defaultdict[str, dict[str, Endpoint]] = defaultdict(dict)
     for endpoint in endpoints:
         by_path[endpoint.path][endpoint.method] = endpoint
-    routes = [Route(path, _Resource(services, methods)) for path, methods in by_path.items()]
-    return Router(routes, redirect_slashes=False, default=_Resource(services, {}))
+    resources = [_Resource(services, methods) for methods in by_path.values()]
+    patterns = [compile_path(path)[0] for path in by_path]
+    # One expression finds the path. Trying each in turn took a twelfth of a busy scheduler's time.
+    any_path = re.compile("|".join(f"({_GROUP_NAME.sub('?:', p.pattern)})" for p in patterns))
+    unknown = _Resource(services, {})
+
+    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        found = any_path.match(path := scope["path"])
+        if not (found and found.lastindex and (own := patterns[found.lastindex - 1].match(path))):
+            return unknown(scope, receive, send)
+        scope["path_params"] = own.groupdict()
+        return resources[found.lastindex - 1](scope, receive, send)
+
+    return route
 
 
 class _Resource:

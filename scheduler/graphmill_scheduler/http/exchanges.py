@@ -13,14 +13,16 @@ from graphmill_models import limits
 from graphmill_models.errors import Failure, InvalidInput, NotFound, StorageFull, Unavailable
 from graphmill_models.ids import check_name
 from graphmill_models.settings import SchedulerSettings
-from graphmill_scheduler.http.access import Authenticator, Caller
+from graphmill_scheduler.http.access import Authenticator, Caller, Writer
 from graphmill_scheduler.http.admission import Admission, Claim
 from graphmill_scheduler.http.spools import Spool
 from graphmill_scheduler.monitoring.inference import InferenceStatistics
 from graphmill_scheduler.monitoring.monitor import Monitor
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.polls import WorkerPolls
+from graphmill_scheduler.pipeline.pulses import Pulses
 from graphmill_scheduler.pipeline.waiters import Waiters
+from graphmill_scheduler.storage.meter import Meter
 from graphmill_scheduler.storage.tickets import Tickets
 from graphmill_scheduler.storage.transfers import Blobs
 
@@ -40,11 +42,13 @@ class Services:
     commits: Commits
     waiters: Waiters
     polls: WorkerPolls
+    pulses: Pulses
     blobs: Blobs
     tickets: Tickets
     authenticator: Authenticator
     statistics: InferenceStatistics
     monitor: Monitor
+    meter: Meter
     admission: Admission = field(default_factory=Admission)
 
     async def check_ready(self) -> None:
@@ -94,7 +98,6 @@ class Exchange:
         "read",
         "scope",
         "services",
-        "write",
     )
 
     caller: Caller
@@ -103,9 +106,13 @@ class Exchange:
 
     def __init__(self, services: Services, scope: Scope, receive: Receive) -> None:
         self.services, self.scope, self._receive = services, scope, receive
-        self.read, self.write = services.commits.read, services.commits.write
+        self.read = services.commits.read
         self.path: dict[str, str] = scope.get("path_params", {})
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
+
+    @property
+    def write(self) -> Writer:
+        return Writer(self.services.commits, self.caller.actor)
 
     @property
     def tenant(self) -> str:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from graphmill_models.api.routes import ReplyT, RequestT, Role, Route
 from graphmill_models.errors import Error, Failure
-from graphmill_scheduler.http.bodies import messages
+from graphmill_scheduler.http.bodies import messages, older_clients
 from graphmill_scheduler.http.exchanges import Exchange
 
 Responder = Callable[[Exchange], Awaitable[Response]]
@@ -56,8 +56,12 @@ class Endpoints(list[Endpoint]):
             decoder = messages.RequestDecoder(route)
 
             async def respond(exchange: Exchange) -> Response:
+                # Unnamed, so that a large reply can be dropped while it is being sent.
                 return await messages.respond_with_tensors(
-                    exchange, await handler(exchange, await decoder.read(exchange))
+                    exchange,
+                    older_clients.adapt(
+                        exchange, await handler(exchange, await decoder.read(exchange))
+                    ),
                 )
 
             self._add(handler.__name__, route, respond, also)

@@ -27,31 +27,46 @@ _UNPACED_ITEMS = 16
 
 
 async def to_inputs(call: Exchange, item: Any) -> dict[str, Tensor | Output]:
-    """For a text, a pair, an image's bytes, `{"image": BASE64}` or `{"blob": SHA256}`."""
+    """For a text, a pair, an image's bytes, or a file as `policy.items` describes it."""
+    form = forms.IMAGE
     match item:
-        case {"image": image, **others} if not others:
-            if isinstance(image, str):
-                image = await from_base64(call, image)
-            if not isinstance(item := image, bytes):
-                raise InvalidInput(f"an image is a file in base64; got {image!r:.60}")
         case {"blob": name, **others} if not others:
-            return {forms.IMAGE: await _uploaded(call, name)}
-    [(form, tensor)] = forms.pack_item(item).items()
+            return {form: await _uploaded(call, name)}
+        case {"audio": {"blob": name, **more}, **others} if not (more or others):
+            return {forms.AUDIO: await _uploaded(call, name)}
+        case {"image": file, **others} | {"audio": file, **others} if not others:
+            form = forms.AUDIO if "audio" in item else form
+            item = await from_base64(call, file, form) if isinstance(file, str) else file
+            if not isinstance(item, bytes):
+                raise InvalidInput(f"{forms.NOUNS[form]} is a file in base64; got {file!r:.60}")
+    [(form, tensor)] = forms.pack_item(item, form).items()
     return {form: await call.services.blobs.stow(call.tenant, tensor)}
 
 
-async def to_items(call: Exchange, raw: Sequence[Any], noun: str) -> list[Item]:
-    """For texts, pairs or images' bytes. An error calls one a `noun`."""
+async def to_items(
+    call: Exchange, raw: Sequence[Any], noun: str, file_form: str = forms.IMAGE
+) -> list[Item]:
+    """For texts, pairs or files' bytes. An error calls one a `noun`."""
     claim, made = call.claim, []
     for index, item in enumerate(raw):
         size = sum(map(len, item)) if isinstance(item, tuple) else len(item)
         weight = size if len(raw) <= _UNPACED_ITEMS else math.inf
         try:
-            [(form, tensor)] = (await claim.convert(weight, forms.pack_item, item)).items()
+            [(form, tensor)] = (
+                await claim.convert(weight, forms.pack_item, item, file_form)
+            ).items()
         except InvalidInput as error:
             raise InvalidInput(f"{noun} {index}: {error}") from None
         made.append(Item({form: await call.services.blobs.stow(call.tenant, tensor)}))
     return made
+
+
+async def stow(call: Exchange, items: list[Item]) -> None:
+    """Moves their large inputs into blobs."""
+    for item in items:
+        for name, tensor in item.inputs.items():
+            if isinstance(tensor, Tensor):
+                item.inputs[name] = await call.services.blobs.stow(call.tenant, tensor)
 
 
 async def unfold(call: Exchange, items: list[Item], lenient: bool = False) -> None:
@@ -91,8 +106,8 @@ async def answer_of(call: Exchange, result: Result) -> dict[str, Any] | None:
     return forms.unpack_answer(outputs[forms.ANSWER].data or b"", arrays)
 
 
-async def from_base64(call: Exchange, text: str) -> bytes:
-    """An image file, which may be a `data:` URL."""
+async def from_base64(call: Exchange, text: str, form: str = forms.IMAGE) -> bytes:
+    """A file, which may be a `data:` URL."""
 
     def decode(piece: str) -> tuple[bytes, str]:
         piece = "".join(piece.split())
@@ -109,7 +124,7 @@ async def from_base64(call: Exchange, text: str) -> bytes:
         return b"".join([*parts, binascii.a2b_base64(rest, strict_mode=True)])
     except ValueError:
         raise InvalidInput(
-            f"an image is a file in base64, and no URL or path is read; got {text!r:.60}"
+            f"{forms.NOUNS[form]} is a file in base64, and no URL or path is read; got {text!r:.60}"
         ) from None
 
 

@@ -28,7 +28,7 @@ _DESCRIPTION = (
 )
 _REFUSALS = {
     "400": "The request, or a name in its path, is not valid",
-    "401": "The token is missing, unknown, revoked or has the wrong role",
+    "401": "The token is missing, unknown, expired, revoked or has the wrong role",
     "404": "No such thing, or none that this token may see",
     "409": "The request disagrees with what is stored",
     "413": "The body is too large",
@@ -53,7 +53,7 @@ _TEXT = {"type": "string"}
 _PARAMETERS: dict[str, Schema] = {
     "digest": _DIGEST,
     "job": _TEXT,
-    "model": _TEXT,
+    **dict.fromkeys(("model", "file", "batch"), _TEXT),
     **dict.fromkeys(("worker", "token", "key"), _TEXT | {"pattern": f"^{LABEL}$"}),
     "task": {"type": "integer", "minimum": 0},
     "revision": {"type": "integer", "minimum": 0},

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 import msgspec
 import uvicorn
@@ -34,6 +35,7 @@ class Server(uvicorn.Server):
             app,
             http=_Connection,
             ws="none",
+            interface="asgi3",
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -78,6 +80,35 @@ def listen(host: str, port: int, loopback_only: bool) -> socket.socket:
         raise InvalidInput(f"cannot listen on {host}, port {port}: {error}") from None
 
 
+class _WholeReplies:
+    """A transport that sends a reply's head with its body. Alone, it wakes the caller in vain."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._loop = transport, asyncio.get_running_loop()
+        self._head = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        head, self._head = self._head, b""
+        if head:
+            self._transport.writelines((head, data))
+        elif data[:12] == b"HTTP/1.1 200":
+            self._head = data
+            self._loop.call_soon(self._send_head)  # A stream's body may be long in coming.
+        else:
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._send_head()
+        self._transport.close()
+
+    def _send_head(self) -> None:
+        if self._head and not self._transport.is_closing():
+            self.write(b"")
+
+
 class _Connection(HttpToolsProtocol):
     """Limits what a caller can hold with no token.
 
@@ -92,7 +123,7 @@ class _Connection(HttpToolsProtocol):
     """Unless a request's head is complete by then. Bytes that trickle in do not put it off."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        super().connection_made(cast(asyncio.Transport, _WholeReplies(transport)))
         self._close_if_silent()
 
     def data_received(self, data: bytes) -> None:

@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 from graphmill_models import limits
 from graphmill_scheduler.storage.objects import storage_error
 
-MEMORY_BYTES = limits.MIB
+MEMORY_BYTES = 2 * limits.MIB
 _BLOCK_BYTES = 256 * limits.KIB
 
 

@@ -1,19 +1,20 @@
 """Waits for a request's jobs, in a protocol that has no way to collect a result later."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from starlette.requests import ClientDisconnect
 
 from graphmill_models import limits
-from graphmill_models.api.jobs import Result, Selection
+from graphmill_models.api.jobs import NewText, Result, Selection
 from graphmill_models.errors import Error, InvalidInput, Unavailable
 from graphmill_models.ids import job_number
 from graphmill_scheduler.http import items
 from graphmill_scheduler.http.exchanges import Exchange
-from graphmill_scheduler.jobs import cancellations
+from graphmill_scheduler.jobs import cancellations, pieces
 
 ANSWER_BYTES = 16 * limits.MIB
 ANSWERS_BYTES = 256 * limits.MIB
@@ -25,6 +26,23 @@ _OUTAGE_SECONDS = 0.5
 
 class Unanswered(InvalidInput):
     """One of the request's jobs failed, or was cancelled."""
+
+
+async def start_following(call: Exchange, job: str) -> None:
+    if await call.read(pieces.has_no_follower, call.tenant, job):
+        await call.write(pieces.follow, call.tenant, job)
+
+
+async def new_text(call: Exchange, job: str, after: int, wait: float) -> NewText:
+    """What a followed job has generated past so many characters, once there is any."""
+    read = partial(call.read, pieces.read, call.tenant, job, after)
+    return await call.services.waiters.follow(
+        "text", call.tenant, job, wait, read, lambda news: news.text or news.result
+    )
+
+
+def _stopping() -> Unavailable:
+    return Unavailable("the scheduler is stopping")
 
 
 class Wait:
@@ -42,7 +60,6 @@ class Wait:
         self._hung_up: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
-        self._call.services.waiters.expect(self._call.tenant, list(map(job_number, self._jobs)))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -50,8 +67,9 @@ class Wait:
             self._hung_up.cancel()
         if not self._keep and (left := list(self._jobs[self._ended :])):
             with suppress(Error):
-                call = self._call
-                await call.write(cancellations.cancel_some, call.tenant, Selection(ids=left), None)
+                # Nobody asked for this, so it is not audited.
+                write, tenant = self._call.services.commits.write, self._call.tenant
+                await write(cancellations.cancel_some, tenant, Selection(ids=left), None)
 
     async def results(self) -> list[Result]:
         """Of the next one or more jobs. Raises if the caller hangs up or the scheduler stops."""
@@ -63,7 +81,7 @@ class Wait:
             await asyncio.wait([waiting, hung_up], return_when=asyncio.FIRST_COMPLETED)
             if not waiting.cancel() and (results := waiting.result()):
                 return results
-        raise ClientDisconnect if hung_up.done() else Unavailable("the scheduler is stopping")
+        raise ClientDisconnect if hung_up.done() else _stopping()
 
     async def answers(self, noun: str) -> AsyncIterator[tuple[int, Result, dict[str, Any]]]:
         """Each raw item's index, result and columns, in order. An error calls an item a `noun`."""
@@ -81,6 +99,42 @@ class Wait:
                     )
                 yield index, result, await items.answer_of(self._call, result) or {}
                 self._call.claim.give_back()
+
+    async def texts(self) -> AsyncGenerator[tuple[int, str, dict[str, Any] | None], None]:
+        """Each job's index and new text as they come, and with its last text its whole answer."""
+        call, shown = self._call, [0] * len(self._jobs)
+        self._hung_up = hung_up = asyncio.create_task(call.hung_up())
+        await asyncio.gather(*(start_following(call, job) for job in self._jobs))
+        reads = {asyncio.create_task(self._read(job, 0)): i for i, job in enumerate(self._jobs)}
+        try:
+            while reads:
+                await asyncio.wait([*reads, hung_up], return_when=asyncio.FIRST_COMPLETED)
+                if hung_up.done() or call.services.waiters.closed:
+                    raise ClientDisconnect if hung_up.done() else _stopping()
+                for read in [read for read in reads if read.done()]:
+                    index, news = reads.pop(read), read.result()
+                    if result := news.result:
+                        if result.error:
+                            raise Unanswered(result.error.error)
+                        answer = await items.answer_of(call, result) or {}
+                        call.claim.give_back()
+                        yield index, answer["text"][shown[index] :], answer
+                        continue
+                    shown[index] += len(news.text)
+                    reads[asyncio.create_task(self._read(self._jobs[index], shown[index]))] = index
+                    if news.text:
+                        yield index, news.text, None
+            self._ended = len(self._jobs)
+        finally:
+            for read in reads:
+                read.cancel()
+
+    async def _read(self, job: str, after: int) -> NewText:
+        try:
+            return await new_text(self._call, job, after, limits.POLL_SECONDS)
+        except Unavailable:
+            await asyncio.sleep(_OUTAGE_SECONDS)
+            return NewText()
 
     async def _poll(self, seconds: float) -> list[Result]:
         call, jobs = self._call, self._jobs[self._ended :][: 1 if self._overtaken else None]

@@ -9,26 +9,22 @@ from collections import defaultdict
 from msgspec.structs import asdict, replace
 from sqlalchemy import and_, delete, exists, func, select, update
 
-from graphmill_models.api.protocol import Outcome, Work
+from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.validation import NAME_LENGTH
 from graphmill_models.ids import job_id
 from graphmill_models.jobs import Status
-from graphmill_models.sql.tables import (
-    INPUTS,
-    JOBS,
-    LINKS,
-)
+from graphmill_models.sql.tables import JOBS, LINKS
 from graphmill_models.tensors import Output, Tensor
-from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Ending, Job, Session
 from graphmill_scheduler.db.statements import Statement, among, given, param, params
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import results
+from graphmill_scheduler.jobs import results, stretches
+from graphmill_scheduler.jobs.bodies import INPUTS, packed
 from graphmill_scheduler.jobs.queues import UNENDED
 from graphmill_scheduler.policy.inputs import InputChecker
 from graphmill_scheduler.sessions import definitions
-from graphmill_scheduler.tenants import blobs, chores, inline
+from graphmill_scheduler.tenants import blobs, chores
 from graphmill_scheduler.tenants.chores import Chore
 
 _BYTES_A_ROW = 1024
@@ -47,7 +43,6 @@ _TAKE_LINKS = Statement(
     .returning(LINKS.c.job, LINKS.c.input, LINKS.c.output)
 )
 _MARK_CHAINED = Statement(update(JOBS).where(among(JOBS.c.id, "ids")).values(chained=True))
-_SET_INPUTS = Statement(update(INPUTS).where(given(INPUTS.c.job)).values(params("body")))
 _NOTE_SUPPLIED = Statement(
     update(JOBS)
     .where(given(JOBS.c.id))
@@ -85,7 +80,7 @@ def check(tx: Transaction, tenant: str, name: str, reference: Output) -> Job:
             )
     job = results.find(tx, tenant, reference.job)
     if job.kind == "run" and job.revision and not Status(job.status).ended:
-        names = [port.name for port in definitions.of(tx, job.revision).upload.signature.outputs]
+        names = [port.name for port in definitions.of(tx, job.revision).signature.outputs]
         if reference.name not in names:
             raise InvalidInput(_no_output(reference, names))
     return job
@@ -99,6 +94,7 @@ def link(tx: Transaction, number: int, needs: dict[str, tuple[Job, str]]) -> lis
     ]
     tx.put_many(LINKS, links)
     earlier = {job.id: job for job, _ in needs.values()}
+    stretches.set_apart(tx, earlier.values())
     tx.run(_MARK_CHAINED, ids=list(earlier))
     for job in earlier.values():
         if Status(job.status).ended:
@@ -189,15 +185,14 @@ def _supply(tx: Transaction, job: Job, source: Feed, outputs: dict[str, str]) ->
         if output not in source.outcome.outputs:
             raise InvalidInput(_no_output(origin, list(source.outcome.outputs)))
         supplied[name] = replace(source.outcome.outputs[output], origin=origin)
-    before = results.bodies(tx, [job.id])[job.id]
-    work = unpack(Work, before)
+    work = INPUTS.read(tx, [job.id])[job.id]
     work.inputs |= supplied
     complete = not needed_by(tx, [job.id])
     definition = definitions.of(tx, job.revision) if complete and job.revision else None
     size = InputChecker(definition).measure(work.inputs)
-    tenant, body = tx.need(Session, job.session).tenant, pack(work)
-    tx.run(_SET_INPUTS, job=job.id, body=body)
-    inline.charge(tx, tenant, len(body) - len(before))
+    tenant = tx.need(Session, job.session).tenant
+    INPUTS.drop(tx, [job.id])
+    INPUTS.put(tx, tenant, [packed(work)])
     blobs.keep(tx, tenant, job.id, supplied.values())
     tx.run(_NOTE_SUPPLIED, **asdict(size), id=job.id, supplied=len(supplied), worker=source.worker)
     tx.changed_sessions.add(job.session)

@@ -22,7 +22,7 @@ from graphmill_scheduler.db.rows import Graph, Session
 from graphmill_scheduler.db.statements import Query, Statement, given, param, params
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import keys, transitions
-from graphmill_scheduler.jobs.submissions import Intake
+from graphmill_scheduler.jobs.intake import Intake
 from graphmill_scheduler.sessions import sessions
 from graphmill_scheduler.tenants import blobs, chores, inline
 from graphmill_scheduler.tenants.chores import Chore
@@ -76,6 +76,7 @@ class Admit(Chore):
     submit: str
     start: int
     stop: int
+    actor: str | None = None
 
 
 def extend(
@@ -115,7 +116,8 @@ def submit(
     transitions.reserve(tx, session, stop)
     accepted = _hash(session, graph, request)
     _store(tx, session, name, request.start, request.items, accepted)
-    chores.leave(tx, tenant, Admit(session.id, name, graph, request.options, accepted, 0, stop))
+    chore = Admit(session.id, name, graph, request.options, accepted, 0, stop, tx.actor)
+    chores.leave(tx, tenant, chore)
     return None
 
 
@@ -126,7 +128,8 @@ def admit(tx: Transaction, chore: Admit) -> None:
     number, items = _take(tx, session, chore.name, chore.start)
     graph = sessions.find_graph(tx, session, chore.graph)
     transitions.reserve(tx, session, -len(items))
-    made = Intake(tx, session, graph, chore.options, reserved=True).accept(items, first=chore.start)
+    intake = Intake(tx, session, graph, chore.options, reserved=True)
+    made = tx.acting_as(chore.actor, lambda _: intake.accept(items, first=chore.start))
     tx.run(_NOTE_JOBS, id=number, jobs=pack(made), submit=chore.submit, sent_at=tx.now, body=None)
     blobs.release(tx, [number])
     chores.spend(tx, session.tenant, chores.JOB_COST * len(items))

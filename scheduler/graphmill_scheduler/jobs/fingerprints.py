@@ -12,7 +12,7 @@ from graphmill_models.options import JobOptions
 from graphmill_models.sql.tables import FINGERPRINTS, JOBS, REVISIONS
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Graph, Group
-from graphmill_scheduler.db.statements import Statement, given, param
+from graphmill_scheduler.db.statements import Statement, given, param, reaching
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import keys
 
@@ -25,7 +25,9 @@ _WITHIN = Statement(
 _OTHER_MODEL = Statement(
     select(FINGERPRINTS.c.job).where(_of_group, FINGERPRINTS.c.model != param("model")).limit(1)
 )
-_JOB_AT = Statement(select(JOBS.c.id).where(given(JOBS.c.group_id, JOBS.c.place)))
+_ROW_FROM = Statement(
+    select(JOBS.c.id).where(reaching(JOBS.c.place, "place", given(JOBS.c.group_id)))
+)
 _other_writers = select(REVISIONS.c.id).where(
     given(REVISIONS.c.session),
     REVISIONS.c.name != param("graph"),
@@ -87,7 +89,7 @@ def check_model(tx: Transaction, group: Group, graph: Graph) -> None:
 
 def is_written_since(tx: Transaction, group: Group) -> bool:
     """Whether a write, other than by its own graph, was submitted after the group's last job."""
-    last = tx.value(_JOB_AT, group_id=group.id, place=group.submitted - 1)
+    last = tx.value(_ROW_FROM, group_id=group.id, place=group.submitted - 1)
     return bool(
         last and tx.value(_LATER_WRITE, session=group.session, graph=group.graph, after=last)
     )

@@ -1,5 +1,6 @@
 """Named groups of jobs, filled in order, so that a client can leave and carry on later."""
 
+from msgspec import Struct
 from sqlalchemy import and_, select
 
 from graphmill_models import limits
@@ -20,18 +21,26 @@ from graphmill_models.jobs import Status
 from graphmill_models.sql.tables import GROUPS, JOBS
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Graph, Group, Session
-from graphmill_scheduler.db.statements import Query, Statement, given, param
+from graphmill_scheduler.db.statements import Query, given, param, reaching
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import fingerprints, results
+from graphmill_scheduler.jobs import fingerprints, results, stretches
 from graphmill_scheduler.sessions import sessions
+from graphmill_scheduler.tenants import actors
+
+
+class Placed(Struct, gc=False):
+    id: int
+    count: int
+    place: int
+    ended_at: float | None
+
 
 IN_PLACES = and_(
-    given(JOBS.c.group_id), JOBS.c.place >= param("start"), JOBS.c.place < param("stop")
+    reaching(JOBS.c.place, "start", given(JOBS.c.group_id)), JOBS.c.place < param("stop")
 )
+"""Of the rows that have any job in those places."""
 
-_PLACES = Statement(
-    select(*JOBS.c["place", "id", "ended_at"]).where(IN_PLACES).order_by(JOBS.c.place)
-)
+_PLACES = Query(Placed, select(JOBS).where(IN_PLACES).order_by(JOBS.c.place))
 _PAGE = Query(
     Group,
     select(GROUPS)
@@ -48,13 +57,21 @@ def find(tx: Transaction, tenant: str, session: str, name: str) -> Group:
     return group
 
 
+def in_places(tx: Transaction, group: Group, start: int, stop: int) -> list[Placed]:
+    found = []
+    for row in tx.select(_PLACES, group_id=group.id, start=start, stop=stop):
+        numbers = range(row.id, row.id + row.count)[max(0, start - row.place) : stop - row.place]
+        found += stretches.members(row, numbers)
+    return found
+
+
 def open(tx: Transaction, tenant: str, session: str, name: str, request: OpenGroup) -> GroupInfo:
     owner = sessions.find(tx, tenant, session)
     graph = sessions.find_graph(tx, owner, request.graph)
     group = tx.named(Group, "session", owner.id, check_name("group", name)) or tx.insert(
-        Group(tx.next_serial(), owner.id, name, request.graph, pack(request.meta))
+        Group(tx.next_serial(), owner.id, name, request.graph, pack(request.meta), actor=tx.actor)
     )
-    info = _info(group)
+    info = _info(tx, group)
     if info.graph != request.graph:
         raise Conflict(f"the group {name!r} runs the graph {info.graph!r}; got {request.graph!r}")
     if request.meta and info.meta != request.meta:
@@ -76,8 +93,7 @@ def claim(
             f"the group {group.name!r} {'ended with' if group.sealed else 'has'} "
             f"{group.submitted} jobs, so it cannot take places {request.start} to {end - 1}"
         )
-    filled = tx.tuples(_PLACES, group_id=group.id, start=request.start, stop=end)
-    known = [number for _, number, _ in filled]
+    known = [job.id for job in in_places(tx, group, request.start, end)]
     if len(known) < min(end, group.submitted) - request.start:
         raise results.expiry(f"the group {group.name!r}").exception()
     if known:
@@ -93,25 +109,26 @@ def seal(tx: Transaction, tenant: str, session: str, name: str, size: int) -> Gr
         raise Conflict(f"the group {name!r} already has {group.submitted} jobs; got only {size}")
     group.sealed = True
     tx.effects.announced.add((tenant, session))
-    return _info(group)
+    return _info(tx, group)
 
 
 def describe(tx: Transaction, tenant: str, session: str, name: str) -> GroupInfo:
-    return _info(find(tx, tenant, session, name))
+    return _info(tx, find(tx, tenant, session, name))
 
 
 def listing(tx: Transaction, tenant: str, session: str, request: ListGroups) -> Groups:
     owner = sessions.find(tx, tenant, session)
     found = tx.select(_PAGE, session=owner.id, after=request.after or "", limit=request.limit)
-    return Groups(list(map(_info, found)), found[-1].name if len(found) == request.limit else None)
+    page = [_info(tx, group) for group in found]
+    return Groups(page, found[-1].name if len(found) == request.limit else None)
 
 
 def read(tx: Transaction, tenant: str, session: str, name: str, request: ReadGroup) -> GroupResults:
     group = find(tx, tenant, session, name)
     places = range(request.start, min(request.start + request.limit, group.submitted))
-    rows = tx.tuples(_PLACES, group_id=group.id, start=places.start, stop=places.stop)
-    stop = next((place for place, _, ended_at in rows if ended_at is None), places.stop)
-    numbers = {place: number for place, number, _ in rows if place < stop}
+    jobs = in_places(tx, group, places.start, places.stop)
+    stop = next((job.place for job in jobs if job.ended_at is None), places.stop)
+    numbers = {job.place: job.id for job in jobs if job.place < stop}
     fetched = dict(zip(numbers, results.of(tx, list(numbers.values())), strict=False))
     page = []
     for place in range(places.start, stop):
@@ -135,7 +152,8 @@ def _forgotten(place: int) -> Result:
     return Result("", Status.FAILED, error=results.expiry(f"item {place}"))
 
 
-def _info(group: Group) -> GroupInfo:
+def _info(tx: Transaction, group: Group) -> GroupInfo:
     meta = unpack(dict[str, str], group.meta)
     counts = (group.succeeded, group.failed, group.cancelled)
-    return GroupInfo(group.name, group.graph, meta, group.submitted, bool(group.sealed), *counts)
+    facts = (group.name, group.graph, meta, group.submitted, bool(group.sealed))
+    return GroupInfo(*facts, *counts, actors.describe(tx, group.actor))

@@ -19,8 +19,8 @@ from graphmill_scheduler.sessions import definitions
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
 
 _CHANGE_ANSWERS = {
-    *("precision", "seed", "lr"),
-    *("optimizer", "loss", "trainable", "clip_norm", "accumulate"),
+    *("precision", "seed", "lr", "outputs"),
+    *("optimizer", "loss", "trainable", "clip_norm", "accumulate", "loss_scale"),
 }
 """The options of a graph that bear on its results. The others only say how they are computed."""
 

@@ -5,17 +5,12 @@ it, or the session's present values if there is none.
 """
 
 from msgspec import Struct
-from sqlalchemy import select
 
-from graphmill_models.sql.tables import TASKS
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Session, Task
-from graphmill_scheduler.db.statements import Query, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import queues
 from graphmill_scheduler.sessions import manifests, sessions
-
-_TASKS = Query(Task, select(TASKS).where(given(TASKS.c.session)))
 
 
 class Pin(Struct, frozen=True):
@@ -72,7 +67,7 @@ def release(tx: Transaction, session: Session) -> None:
 
 def _is_needed(tx: Transaction, session: Session, after: int, before: int) -> bool:
     """Tasks count, not running jobs: a cancelled reader may still be on its worker."""
-    leased = (job for task in tx.select(_TASKS, session=session.id) for job in task.numbers[:1])
+    leased = (job for task in tx.owned(Task, "session", session.id) for job in task.numbers[:1])
     return (
         any(after < job < before for job in leased)
         or bool(queues.readers(tx, session, before, 1, after))

@@ -4,8 +4,9 @@ from sqlalchemy import and_, func, select
 
 from graphmill_models.sql.tables import JOBS
 from graphmill_scheduler.db.rows import Session
-from graphmill_scheduler.db.statements import Query, Statement, given, param
+from graphmill_scheduler.db.statements import Query, Statement, given, param, reaching
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import stretches
 from graphmill_scheduler.policy.batching import Waiting
 
 NEVER = 2**62
@@ -41,8 +42,11 @@ _AT_PRIORITY = Query(
         JOBS.c.priority, JOBS.c.id
     ),
 )
-_AT = Query(Waiting, select(JOBS).where(given(JOBS.c.id)))
-_IN_ORDER = Query(Waiting, _waiting.where(UNENDED, JOBS.c.id >= param("first")).order_by(JOBS.c.id))
+_READY = Query(Waiting, select(JOBS).where(given(JOBS.c.session), READY))
+_AT = Query(Waiting, select(JOBS).where(stretches.NAMED))
+_IN_ORDER = Query(
+    Waiting, _waiting.where(UNENDED, reaching(JOBS.c.id, "start")).order_by(JOBS.c.id)
+)
 
 
 def barrier(tx: Transaction, session: Session) -> int:
@@ -51,7 +55,12 @@ def barrier(tx: Transaction, session: Session) -> int:
 
 
 def at(tx: Transaction, position: int) -> Waiting:
-    return tx.select(_AT, id=position)[0]
+    return stretches.named(tx, _AT, [position])[0]
+
+
+def only(tx: Transaction, session: Session) -> Waiting | None:
+    """The job of a session that has one queued, unless it is blocked."""
+    return next(iter(tx.select(_READY, session=session.id)), None)
 
 
 def first_blocked(tx: Transaction, session: Session) -> int:
@@ -79,7 +88,7 @@ def readers(
     ahead = {"session": session.id, "after": after, "before": before}
     level, levels = urgency(tx, session), 1
     while level is not None:
-        found += tx.select(_AT_PRIORITY, **ahead, priority=level, limit=limit - len(found))
+        found += stretches.first(tx, _AT_PRIORITY, limit - len(found), **ahead, priority=level)
         if len(found) == limit or (found and levels >= _LEVELS):
             break
         if (levels := levels + 1) < _LEVELS:
@@ -92,4 +101,4 @@ def readers(
 def in_order(tx: Transaction, session: Session, first: int, limit: int) -> list[Waiting]:
     """The queued jobs from a position on, up to the first that is blocked."""
     before = first_blocked(tx, session)
-    return tx.select(_IN_ORDER, session=session.id, first=first, before=before, limit=limit)
+    return stretches.first(tx, _IN_ORDER, limit, first, session=session.id, before=before)

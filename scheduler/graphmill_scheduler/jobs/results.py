@@ -1,34 +1,25 @@
 """Finding jobs, and reading what they were given and how they ended."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
 from itertools import accumulate
-from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    and_,
-    func,
-    select,
-)
+from msgspec import Struct
+from sqlalchemy import ColumnElement, and_, func, select
 
 from graphmill_models import limits
 from graphmill_models.api.jobs import Insights, JobInputs, Result
-from graphmill_models.api.protocol import Outcome, Work
+from graphmill_models.api.protocol import Outcome
 from graphmill_models.errors import Conflict, Failure, NotFound
-from graphmill_models.ids import job_id, job_number, no_such_job
+from graphmill_models.ids import job_id, job_number, job_numbers, no_such_job
 from graphmill_models.jobs import Status
-from graphmill_models.sql.tables import (
-    INPUTS,
-    JOBS,
-    OUTCOMES,
-    SESSIONS,
-)
-from graphmill_scheduler.db.packing import unpack
+from graphmill_models.sql.tables import JOBS, SESSIONS
 from graphmill_scheduler.db.rows import JOB_COLUMNS, Job, Session
 from graphmill_scheduler.db.statements import Query, Statement, among, given
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.tenants import blobs, inline
+from graphmill_scheduler.jobs import stretches
+from graphmill_scheduler.jobs.bodies import INPUTS, OUTCOMES
+from graphmill_scheduler.jobs.stretches import NAMED
+from graphmill_scheduler.tenants import blobs
 
 REPLY_BYTES = 32 * limits.MIB
 
@@ -38,28 +29,25 @@ VISIBLE: ColumnElement[bool] = and_(
 )
 """The condition on every job that a client is told about. It takes the `tenant`."""
 
-WITH_OUTCOMES = JOBS.outerjoin(OUTCOMES, OUTCOMES.c.job == JOBS.c.id)
 
-_JOB = Query(Job, JOB_COLUMNS.where(given(JOBS.c.id)))
-_JOBS = Query(Job, JOB_COLUMNS.where(among(JOBS.c.id, "ids")))
-_ENDED_AT = Statement(select(*JOBS.c["id", "ended_at"]).where(among(JOBS.c.id, "ids"), VISIBLE))
-_INPUTS = Statement(select(*INPUTS.c["job", "body"]).where(among(INPUTS.c.job, "ids")))
-_DROP_INPUTS = inline.dropping(INPUTS, among(INPUTS.c.job, "ids"))
-_OUTCOME = Statement(select(OUTCOMES.c.body).where(given(OUTCOMES.c.job)))
+class _Record(Struct, gc=False):
+    id: int
+    count: int
+    status: str
+    note_size: int
 
-_results = select(JOBS.c.id).select_from(WITH_OUTCOMES).where(among(JOBS.c.id, "ids"))
-_RESULTS = Statement(_results.add_columns(JOBS.c.status, JOBS.c.note, OUTCOMES.c.body))
-_RESULT_SIZES = Statement(
-    _results.add_columns(
-        func.coalesce(func.length(JOBS.c.note), 0) + func.coalesce(func.length(OUTCOMES.c.body), 0)
-    )
-)
+
+_JOBS = Query(Job, JOB_COLUMNS.where(NAMED))
+_note_size = func.coalesce(func.length(JOBS.c.note), 0).label("note_size")
+_RECORDS = Query(_Record, select(JOBS, _note_size).where(NAMED))
+_VISIBLE_RECORDS = Query(_Record, select(JOBS, _note_size).where(NAMED, VISIBLE))
+_NOTES = Statement(select(*JOBS.c["id", "note"]).where(among(JOBS.c.id, "ids")))
 
 _STATUSES = {status.value: status for status in Status}
 
 
 def find(tx: Transaction, tenant: str, public_id: str) -> Job:
-    for job in tx.select(_JOB, id=job_number(public_id)):
+    for job in jobs(tx, [job_number(public_id)]):
         session = tx.need(Session, job.session)
         if session.tenant == tenant and session.state != "deleted" and not job.internal:
             return job
@@ -67,58 +55,55 @@ def find(tx: Transaction, tenant: str, public_id: str) -> Job:
 
 
 def job(tx: Transaction, number: int) -> Job:
-    [found] = tx.select(_JOB, id=number)
+    [found] = jobs(tx, [number])
     return found
 
 
 def jobs(tx: Transaction, numbers: list[int]) -> list[Job]:
-    return tx.select(_JOBS, ids=numbers)
-
-
-def bodies(tx: Transaction, numbers: list[int]) -> dict[int, bytes]:
-    """What each was submitted with, if that is still kept: a `Work`, or a command."""
-    return dict(tx.tuples(_INPUTS, ids=numbers))
-
-
-def works(tx: Transaction, numbers: list[int]) -> dict[int, Work]:
-    return {number: unpack(Work, body) for number, body in bodies(tx, numbers).items()}
+    return stretches.named(tx, _JOBS, numbers)
 
 
 def drop_inputs(tx: Transaction, numbers: list[int]) -> None:
-    inline.drop(tx, _DROP_INPUTS, ids=numbers)
+    INPUTS.drop(tx, numbers)
     blobs.release(tx, numbers)
 
 
 def outcome(tx: Transaction, number: int) -> Outcome | None:
-    body = tx.value(_OUTCOME, job=number)
-    return unpack(Outcome, body) if body else None
+    return OUTCOMES.read(tx, [number]).get(number)
 
 
 def fetch(tx: Transaction, tenant: str, ids: list[str]) -> list[Result]:
     """The results of those that have ended, in the order asked."""
-    numbers = [job_number(public_id) for public_id in ids]
-    ended_at = dict(tx.tuples(_ENDED_AT, ids=numbers, tenant=tenant))
+    numbers = job_numbers(ids)
+    found = {r.id: r for r in stretches.named(tx, _VISIBLE_RECORDS, numbers, tenant=tenant)}
     for public_id, number in zip(ids, numbers, strict=True):
-        if number not in ended_at:
+        if number not in found:
             raise no_such_job(public_id)
-    return of(tx, [number for number in numbers if ended_at[number] is not None])
+    return _results(tx, [found[n] for n in numbers if _STATUSES[found[n].status].ended])
 
 
 def of(tx: Transaction, numbers: list[int]) -> list[Result]:
     """The results of ended jobs, in order, for as many of them as make a reasonable reply."""
-    found: list[Result] = []
-    size = 0
-    for start in range(0, len(numbers), 256):
-        # Sizes first, since 256 large results could be more than the scheduler's memory.
-        part = numbers[start : start + 256]
-        sizes = dict(tx.tuples(_RESULT_SIZES, ids=part))
-        totals = list(accumulate((sizes[number] for number in part), initial=size))
-        part, size = part[: bisect_right(totals, REPLY_BYTES)], totals[-1]
-        rows = {row[0]: row for row in tx.tuples(_RESULTS, ids=part)}
-        found += _present(rows[number] for number in part)
-        if size > REPLY_BYTES:
-            break
-    return found
+    found = {record.id: record for record in stretches.named(tx, _RECORDS, numbers)}
+    return _results(tx, [found[number] for number in numbers])
+
+
+def _results(tx: Transaction, records: list[_Record]) -> list[Result]:
+    # Sizes first, since a few hundred large results could be more than the scheduler's memory.
+    sizes = OUTCOMES.sizes(tx, [record.id for record in records])
+    totals = accumulate((r.note_size + sizes.get(r.id, 0) for r in records), initial=0)
+    records = records[: bisect_right(list(totals), REPLY_BYTES)]
+    ended, noted = (
+        OUTCOMES.read(tx, [r.id for r in records]),
+        [r.id for r in records if r.note_size],
+    )
+    notes = dict(tx.tuples(_NOTES, ids=noted)) if noted else {}
+    return [
+        present(r.id, ended[r.id], notes.get(r.id))
+        if r.id in ended
+        else Result(job_id(r.id), Status(r.status), error=expiry(f"job {job_id(r.id)}"))
+        for r in records
+    ]
 
 
 def present(number: int, ended: Outcome, note: bytes | None) -> Result:
@@ -131,11 +116,14 @@ def present(number: int, ended: Outcome, note: bytes | None) -> Result:
         tokens=ended.tokens,
         truncated=ended.truncated,
         codec=ended.codec,
+        count=ended.count,
     )
 
 
 def expiry(what: str) -> Failure:
-    return Failure(f"the result of {what} has expired; keep_for= keeps one longer", "NotFound")
+    return Failure(
+        f"the result of {what} has expired, or was deleted; keep_for= keeps one longer", "NotFound"
+    )
 
 
 def insights(tx: Transaction, tenant: str, public_id: str) -> Insights:
@@ -153,15 +141,8 @@ def inputs(tx: Transaction, tenant: str, public_id: str) -> JobInputs:
         raise Conflict(
             f"only a failed or cancelled job shows its inputs; {public_id} is {job.status}"
         )
-    if (work := works(tx, [job.id]).get(job.id)) is None:
+    if job.kind not in ("run", "op", "build"):
+        raise Conflict(f"only a run or an op has inputs; {public_id} is a {job.kind}")
+    if (work := INPUTS.read(tx, [job.id]).get(job.id)) is None:
         raise NotFound(f"the inputs of job {public_id} are not kept")
     return JobInputs(work.inputs)
-
-
-def _present(rows: Iterable[Any]) -> list[Result]:
-    return [
-        present(number, unpack(Outcome, body), note)
-        if body
-        else Result(job_id(number), Status(status), error=expiry(f"job {job_id(number)}"))
-        for number, status, note, body in rows
-    ]

@@ -7,22 +7,28 @@ No other code changes a job's status, or the counts that follow from it: a sessi
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from operator import itemgetter
+from itertools import accumulate, groupby
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import asdict
-from sqlalchemy import update
+from sqlalchemy import func, update
 
 from graphmill_models.errors import Overloaded
 from graphmill_models.options import JobOptions
-from graphmill_models.sql.tables import INPUTS, JOBS
+from graphmill_models.sql.tables import JOBS
 from graphmill_scheduler.db.packing import pack_tags
 from graphmill_scheduler.db.rows import Ending, Group, Job, Revision, Session, Task, Tenant
 from graphmill_scheduler.db.statements import Statement, among, param, params
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs import stretches
+from graphmill_scheduler.jobs.bodies import INPUTS
+from graphmill_scheduler.jobs.stretches import Member
+from graphmill_scheduler.policy.batching import Waiting
 from graphmill_scheduler.policy.inputs import JobSize
 from graphmill_scheduler.tenants import inline
+
+T = TypeVar("T")
 
 LEGAL: dict[str, set[str]] = {
     "new": {"queued"},
@@ -39,7 +45,8 @@ LEGAL: dict[str, set[str]] = {
 _START = Statement(
     update(JOBS)
     .where(among(JOBS.c.id, "ids"), JOBS.c.status == "queued")
-    .values(params("task", "worker", "started_at", "version"))
+    .values(params("task", "worker", "version"))
+    .values(started_at=func.coalesce(JOBS.c.started_at, param("started_at")))
     .values(status="running", attempts=JOBS.c.attempts + 1)
 )
 _requeue = (
@@ -50,6 +57,13 @@ _requeue = (
 _REQUEUE = Statement(_requeue)
 # A suspect has started, so it has met its deadline.
 _REQUEUE_SUSPECTS = Statement(_requeue.values(suspect=True, piece=param("piece"), deadline_at=None))
+# A turn's end is no failed attempt. The job remembers its worker, which still has its cache.
+_SET_ASIDE = Statement(
+    update(JOBS)
+    .where(among(JOBS.c.id, "ids"), JOBS.c.status == "running")
+    .values(status="queued", task=None, attempts=JOBS.c.attempts - 1)
+)
+_ACQUIT = Statement(update(JOBS).where(among(JOBS.c.id, "ids")).values(suspect=False, piece=1))
 _end = (
     update(JOBS)
     .where(JOBS.c.id.between(param("first"), param("last")))
@@ -91,6 +105,8 @@ class NewJob(Struct, gc=False):
     """How many of its inputs are other jobs' outputs."""
     behind: bool = False
     """An earlier job of its stream has not ended."""
+    count: int = 1
+    """Over one, its body is a stack."""
 
 
 def check_room(tx: Transaction, tenant_name: str, count: int, size: int = 0) -> None:
@@ -106,8 +122,9 @@ def check_room(tx: Transaction, tenant_name: str, count: int, size: int = 0) -> 
         tx.check_disk(size, new_work=True)
 
 
-def inline_size(jobs: list[NewJob]) -> int:
-    return sum(len(job.body or b"") + len(job.note or b"") for job in jobs)
+def check_room_for(tx: Transaction, tenant: str, jobs: list[NewJob]) -> None:
+    size = sum(len(job.body or b"") + len(job.note or b"") for job in jobs)
+    check_room(tx, tenant, sum(job.count for job in jobs), size)
 
 
 def reserve(tx: Transaction, session: Session, count: int) -> None:
@@ -118,14 +135,18 @@ def reserve(tx: Transaction, session: Session, count: int) -> None:
 
 def admit(tx: Transaction, session: Session, template: JobTemplate, jobs: list[NewJob]) -> None:
     """New jobs join their session's queue."""
-    options = template.options
+    options, numbers = (
+        template.options,
+        [n for j in jobs for n in range(j.number, j.number + j.count)],
+    )
     if not (template.internal or template.reserved):
-        check_room(tx, session.tenant, len(jobs))
-    inline.charge(tx, session.tenant, inline_size(jobs))
-    _move(tx, len(jobs), "new", "queued", session.id, template.revision)
+        check_room(tx, session.tenant, len(numbers))
+    inline.charge(tx, session.tenant, sum(len(job.note) for job in jobs if job.note))
+    _move(tx, len(numbers), "new", "queued", session.id, template.revision)
     shared = {
         "session": session.id,
         "tenant": session.tenant,
+        "actor": tx.actor,
         "kind": template.kind,
         "revision": template.revision,
         "group_id": template.group,
@@ -139,20 +160,27 @@ def admit(tx: Transaction, session: Session, template: JobTemplate, jobs: list[N
         "keep_for": options.keep_for,
         "status": "queued",
     }
-    for first, count in _stretches(jobs):
-        own = {"note": first.note, "blocked": first.needs + first.behind, "behind": first.behind}
-        rising = {"id": first.number, "place": first.place}
-        tx.put_series(JOBS, count, rising, shared | asdict(first.size) | own)
-    tx.put_many(INPUTS, [{"job": job.number, "body": job.body} for job in jobs if job.body])
-
-
-def start(tx: Transaction, task: Task, ids: list[int]) -> None:
-    """Queued jobs are leased in a task."""
-    _move(tx, len(ids), "queued", "running", task.session, task.revision)
-    started = tx.run(
-        _START, ids=ids, task=task.id, worker=task.worker, started_at=tx.now, version=task.version
+    rows = [
+        {"id": job.number, "count": count, "place": job.place, "note": job.note}
+        | {"blocked": job.needs + job.behind, "behind": job.behind, **asdict(job.size), **shared}
+        for job, count in _stretches(jobs, may_share=options.stream is None)
+    ]
+    tx.put_many(JOBS, rows)
+    if not template.internal:
+        tx.effects.admitted.append((session.tenant, numbers))
+    INPUTS.put(
+        tx, session.tenant, [(j.number, j.count, j.body) for j in jobs if j.body and not j.needs]
     )
-    _expect(len(ids), started)
+    for job in jobs:
+        if job.needs and job.body:  # Its row is rewritten as each of those outputs comes.
+            INPUTS.put(tx, session.tenant, [(job.number, 1, job.body)])
+
+
+def start(tx: Transaction, task: Task, jobs: Sequence[Waiting]) -> None:
+    """Queued jobs are leased in a task, which may be under way."""
+    _move(tx, len(jobs), "queued", "running", task.session, task.revision)
+    lease = {"task": task.id, "worker": task.worker, "started_at": tx.now, "version": task.version}
+    _change(tx, _START, jobs, **lease)
 
 
 def requeue(tx: Transaction, jobs: Sequence[Job], piece: int | None = None) -> None:
@@ -162,32 +190,43 @@ def requeue(tx: Transaction, jobs: Sequence[Job], piece: int | None = None) -> N
     """
     if jobs:
         _move(tx, len(jobs), "running", "queued", jobs[0].session, jobs[0].revision)
-        statement = _REQUEUE_SUSPECTS if piece else _REQUEUE
-        _expect(len(jobs), tx.run(statement, ids=[job.id for job in jobs], piece=piece))
+        _change(tx, _REQUEUE_SUSPECTS if piece else _REQUEUE, jobs, piece=piece)
 
 
-def end(tx: Transaction, endings: Sequence[Ending]) -> range:
-    """Gives each job's cursor, which is its place in the feed of ended jobs."""
-    moves = Counter(
-        (e.job.status, e.outcome.status, e.job.session, e.job.revision, e.job.group_id)
-        for e in endings
-    )
+def set_aside(tx: Transaction, task: Task, jobs: list[Job], acquitted: list[int]) -> None:
+    """A generating task's jobs go back to their places at the end of its turn."""
+    _move(tx, len(jobs), "running", "queued", task.session, task.revision)
+    _change(tx, _SET_ASIDE, jobs)
+    stretches.change(tx, _ACQUIT, acquitted)
+
+
+def end(tx: Transaction, endings: Sequence[Ending]) -> list[int]:
+    """In the order of their ids. Gives each one's cursor: its place in the feed of ended jobs."""
+    counts = [ending.outcome.count for ending in endings]
+    moves = Counter[tuple[str, str, int, int | None, int | None]]()
+    for ending, count in zip(endings, counts, strict=True):
+        job = ending.job
+        moves[job.status, ending.outcome.status, job.session, job.revision, job.group_id] += count
     for move, count in moves.items():
         _move(tx, count, *move)
 
     # Jobs mostly end as they came, so one statement covers a whole stretch of ids.
-    cursors = tx.serials(len(endings))
+    cursors = list(accumulate(counts[:-1], initial=tx.serials(sum(counts)).start))
     changes = [
-        (e.job.status, e.outcome.status, cursor - e.job.id, e.job.id)
+        (e.job.status, e.outcome.status, cursor - e.job.id, e.job.count > 1)
         for e, cursor in zip(endings, cursors, strict=True)
     ]
-    stretches = defaultdict(list)
-    for (before, after, shift), stretch in groupby(changes, itemgetter(0, 1, 2)):
-        ids = [change[-1] for change in stretch]
-        stretches[before].append(
-            {"first": ids[0], "last": ids[-1], "status": after, "shift": shift, "now": tx.now}
-        )
-    _expect(len(endings), sum(tx.run_many(_END_FROM[s], rows) for s, rows in stretches.items()))
+    updates, shared, rows = defaultdict(list), [], 0
+    for (before, after, shift, shares_a_row), at in _series(changes):
+        ids = range(first := endings[at.start].job.id, first + sum(counts[at]))
+        values = {"first": ids[0], "last": ids[-1], "status": after, "shift": shift, "now": tx.now}
+        updates[before].append(values)
+        if shares_a_row:
+            shared.append(ids)
+        else:
+            rows += len(ids)
+    rows += len(stretches.cut(tx, shared))
+    _expect(rows, sum(tx.run_many(_END_FROM[status], each) for status, each in updates.items()))
     return cursors
 
 
@@ -225,16 +264,28 @@ def _move(
     tx.changed_sessions.add(session_id)
 
 
+def _change(tx: Transaction, fenced: Statement, jobs: Sequence[Member], **values: object) -> None:
+    rows = stretches.own_rows(tx, jobs)
+    _expect(len(rows), tx.run(fenced, ids=rows, **values))
+
+
 def _expect(count: int, changed: int) -> None:
     if changed != count:
-        raise IllegalTransition(f"only {changed} of {count} jobs had the status that was expected")
+        raise IllegalTransition(f"only {changed} of {count} rows had the status that was expected")
 
 
-def _stretches(jobs: list[NewJob]) -> Iterator[tuple[NewJob, int]]:
-    """The first and the length of each run of jobs that differ only in their position."""
-    traits = [(j.number - at, j.size, j.note, j.needs, j.behind) for at, j in enumerate(jobs)]
-    at = 0
-    for _, stretch in groupby(traits):
-        count = len(list(stretch))
-        yield jobs[at], count
-        at += count
+def _stretches(jobs: list[NewJob], may_share: bool) -> Iterator[tuple[NewJob, int]]:
+    """The first and the length of each series of jobs that differ only in their position."""
+    places = list(accumulate((job.count for job in jobs), initial=0))
+    traits = [
+        (job.number - place, job.size) if may_share and not (job.note or job.needs) else object()
+        for place, job in zip(places, jobs, strict=False)
+    ]
+    return ((jobs[at.start], places[at.stop] - places[at.start]) for _, at in _series(traits))
+
+
+def _series(values: Sequence[T]) -> Iterator[tuple[T, slice]]:
+    """Each value that differs from the one before, and where it and its repeats are."""
+    start = 0
+    for value, repeats in groupby(values):
+        yield value, slice(start, start := start + len(list(repeats)))

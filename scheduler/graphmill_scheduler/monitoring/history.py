@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 
-from graphmill_models.api.monitoring import History, Sample
+from graphmill_models.api.monitoring import History, Sample, Window
 from graphmill_models.errors import Unavailable
 from graphmill_models.jobs import Status
 from graphmill_scheduler.monitoring.tallies import Tallies, Tally
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 2.0
 KEPT = 300
+WINDOW_SECONDS = 60.0
 
 Moment = dict[str | None, Sample]
 """The fleet's sample under None, and one for each tenant that was not idle."""
@@ -26,6 +27,8 @@ class Recorder:
     def __init__(self, tallies: Tallies) -> None:
         self._tallies = tallies
         self._moments: deque[Moment] = deque(maxlen=KEPT)
+        self._window: deque[tuple[float, dict[str | None, Tally]]] = deque()
+        """The latest intervals' lengths and tallies, since percentiles cannot be averaged."""
 
     async def run(self, commits: Commits) -> None:
         since = time.monotonic()
@@ -53,10 +56,29 @@ class Recorder:
         running = sum(sample.running for sample in moment.values())
         moment[None] = _sample(at, seconds, fleet, queued, running)
         self._moments.append(moment)
+        self._window.append((seconds, dict([(None, fleet), *recent.items()])))
+        while self._window_seconds() - self._window[0][0] >= WINDOW_SECONDS:
+            self._window.popleft()
 
     def history(self, tenant: str | None) -> History:
         samples = [moment.get(tenant) or Sample(moment[None].time) for moment in self._moments]
-        return History(INTERVAL_SECONDS, samples)
+        return History(INTERVAL_SECONDS, samples, self._recent(tenant))
+
+    def _recent(self, tenant: str | None) -> Window:
+        total = Tally()
+        for _, tallies in self._window:
+            total.absorb(tallies.get(tenant) or Tally())
+        return Window(
+            self._window_seconds(),
+            succeeded=total.ended[Status.SUCCEEDED],
+            failed=total.ended[Status.FAILED],
+            cancelled=total.ended[Status.CANCELLED],
+            p50=total.latency.quantile(0.5),
+            p99=total.latency.quantile(0.99),
+        )
+
+    def _window_seconds(self) -> float:
+        return sum(seconds for seconds, _ in self._window)
 
 
 def _sample(at: float, seconds: float, tally: Tally, queued: int, running: int) -> Sample:

@@ -2,7 +2,9 @@
 
 import logging
 from collections import defaultdict
+from typing import Any
 
+from graphmill_models.ids import job_id
 from graphmill_models.jobs import Status
 from graphmill_scheduler.db.effects import Effects
 
@@ -18,10 +20,11 @@ def on_commit(effects: Effects) -> None:
     if not log.isEnabledFor(logging.DEBUG):
         failed = Status.FAILED
         ended = [job for job in ended if job.result.status is failed]
-    alike = defaultdict(list)
+    alike = defaultdict[Any, list[str]](list)
     for job in ended:
         result = job.result
-        alike[result.status, result.error, job.tenant, job.session, job.worker].append(result.id)
+        fate = (result.status, result.error, job.tenant, job.session, job.worker)
+        alike[fate] += map(job_id, job.numbers)
     for (status, error, tenant, session, worker), ids in alike.items():
         level = logging.WARNING if status is Status.FAILED else logging.DEBUG
         reason = f": {error.error[:REASON_CHARACTERS]}" if error else ""

@@ -15,6 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from graphmill_models.api.fleet import WorkerState
+from graphmill_models.api.monitoring import Outage
 from graphmill_models.jobs import Status
 from graphmill_scheduler.monitoring.histograms import Histogram
 from graphmill_scheduler.monitoring.tallies import Tallies
@@ -31,9 +32,12 @@ _CPU_ARCHES = ("x86_64", "aarch64", "arm64")
 
 
 class Scrape(Collector):
-    def __init__(self, tallies: Tallies, untraced: int, survey: Survey | None) -> None:
+    def __init__(
+        self, tallies: Tallies, untraced: int, survey: Survey | None, outages: list[Outage]
+    ) -> None:
         """`survey` is None while the database cannot be read."""
         self._tallies, self._untraced, self._survey = tallies, untraced, survey
+        self._down = {outage.part for outage in outages}
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -44,6 +48,8 @@ class Scrape(Collector):
         yield _counter("untraced_jobs", "Jobs past the limit on spans", self._untraced)
         up = self._survey is not None
         yield _gauge("database_up", "Whether this scrape could read the database", up)
+        yield _gauge("broker_up", "Whether the broker answers", "broker" not in self._down)
+        yield _gauge("blobs_up", "Whether the blob store answers", "blobs" not in self._down)
         if self._survey is not None:
             yield from _of_queues(self._survey)
             yield from _of_workers(self._survey)
@@ -70,6 +76,8 @@ def _of_queues(survey: Survey) -> Iterator[Metric]:
         if not load.paused:
             waiting[_wanted(load.device),] += load.waiting_seconds
     yield _gauge("jobs", "Jobs that have not ended", jobs, "state")
+    unfit = sum(load.unfit for load in survey.sessions)
+    yield _gauge("unfit_jobs", "Queued jobs that no active worker could run", unfit)
     yield _gauge("waiting_device_seconds", "Device time that queued jobs need", waiting, "device")
 
 

@@ -7,7 +7,9 @@ from graphmill_models.jobs import Status
 from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.monitoring.histograms import Histogram
 
-_FATE = attrgetter("tenant", "result.status", "submitted_at", "started_at", "ended_at")
+_FATE = attrgetter(
+    "tenant", "result.status", "result.count", "submitted_at", "started_at", "ended_at"
+)
 
 
 class Tally:
@@ -38,8 +40,9 @@ class Tallies:
         if not effects.ended:
             return
         # Jobs that were submitted together and ran together share a fate, so this loop is short.
-        for fate, count in Counter(map(_FATE, effects.ended)).items():
-            tenant, status, submitted_at, started_at, ended_at = fate
+        for fate, times in Counter(map(_FATE, effects.ended)).items():
+            tenant, status, stacked, submitted_at, started_at, ended_at = fate
+            count = times * stacked
             for tally in (self.total, self._recent[tenant]):
                 tally.ended[status] += count
                 if status is Status.SUCCEEDED:

@@ -9,7 +9,7 @@ import threading
 import time
 from importlib.metadata import version
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -42,7 +42,8 @@ class Tracer:
         self._thread.start()
 
     def on_commit(self, effects: Effects) -> None:
-        if not (jobs := effects.ended):
+        jobs = everyone = [job for ended in effects.ended for job in ended.each()]
+        if not jobs:
             return
         now = time.monotonic()
         self._allowance = min(BURST, self._allowance + (now - self._allowed_at) * JOBS_A_SECOND)
@@ -55,9 +56,9 @@ class Tracer:
             room = max(0, int(self._allowance) - len(failures))
             jobs = failures + [job for job in jobs[:room] if job.result.status is not failed]
         self._allowance -= len(jobs)
-        self.untraced += len(effects.ended) - len(jobs)
+        self.untraced += len(everyone) - len(jobs)
         for job in jobs:
-            self._waiting.put(replace(job, result=replace(job.result, outputs={})))
+            self._waiting.put(job)
 
     def close(self, timeout: float = 2.0) -> None:
         """Sends what is waiting, unless the collector hangs."""

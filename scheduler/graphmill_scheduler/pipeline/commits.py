@@ -9,7 +9,8 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +38,38 @@ READERS = 4
 LARGEST_GROUP = 512
 
 
+@dataclass(slots=True)
+class Joinable:
+    """A change that costs less if those of its commit with an equal `key` are made in one go."""
+
+    key: Hashable
+    change: Callable[[Transaction, list[Any]], list[Any]]
+    """Gives a reply for each request."""
+    request: Any
+
+    def __call__(self, tx: Transaction) -> Any:
+        return self.change(tx, [self.request])[0]
+
+
+def _apply(tx: Transaction, changes: Sequence[Change]) -> list[Any]:
+    """If joined changes are refused, each is tried alone, so that only the guilty one fails."""
+    alike: dict[Hashable, dict[int, Any]] = defaultdict(dict)
+    for at, change in enumerate(changes):
+        alike[change.key if isinstance(change, Joinable) else at][at] = change
+    replies: dict[int, Any] = {}
+    for members in alike.values():
+        joint = tx.apply(partial(_together, list(members.values()))) if len(members) > 1 else None
+        if isinstance(joint, list):
+            replies.update(zip(members, joint, strict=True))
+        else:
+            replies.update((at, tx.apply(change)) for at, change in members.items())
+    return [replies[at] for at in range(len(changes))]
+
+
+def _together(members: list[Joinable], tx: Transaction) -> list[Any]:
+    return members[0].change(tx, [member.request for member in members])
+
+
 @dataclass
 class Pipeline:
     database: Database
@@ -55,7 +88,7 @@ class Pipeline:
 
     def _commit(self, requests: Sequence[Change], wake: Wake, savepoints: bool) -> None:
         with self.database.writing(savepoints) as tx:
-            replies = [tx.apply(request) for request in requests]
+            replies = _apply(tx, requests)
             turns.fail_late_jobs(tx)
             turns.advance_changed_sessions(tx)
             dispatch.fill_free_slots(tx)
@@ -80,6 +113,7 @@ class Commits:
         self._loop = asyncio.get_running_loop()
         self._waiting: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._readers = ThreadPoolExecutor(READERS, "reader")
+        self._urgent_reader = ThreadPoolExecutor(1, "urgent reader")
         self._writer = threading.Thread(target=self._write_groups, name="writer", daemon=True)
         self._writer.start()
 
@@ -91,8 +125,11 @@ class Commits:
         self, change: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> asyncio.Future[T]:
         """Resolves once the change is durable. Cancelling the future does not undo it."""
+        return self.enqueue(lambda tx: change(tx, *args, **kwargs))
+
+    def enqueue(self, change: Change) -> asyncio.Future[Any]:
         future = self._loop.create_future()
-        self._waiting.put((lambda tx: change(tx, *args, **kwargs), future))
+        self._waiting.put((change, future))
         return future
 
     def read(
@@ -102,11 +139,20 @@ class Commits:
             self._readers, self._database.read, lambda tx: query(tx, *args, **kwargs)
         )
 
+    def read_urgently(
+        self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]:
+        """For the short reads that a heartbeat needs. Behind tenants', its worker could expire."""
+        return self._loop.run_in_executor(
+            self._urgent_reader, self._database.read, lambda tx: query(tx, *args, **kwargs)
+        )
+
     def close(self, timeout: float = 5.0) -> None:
         """Finishes the writes already asked for, unless the database hangs."""
         self._waiting.put(None)
         self._writer.join(timeout)
-        self._readers.shutdown(wait=False, cancel_futures=True)
+        for readers in (self._readers, self._urgent_reader):
+            readers.shutdown(wait=False, cancel_futures=True)
 
     def _write_groups(self) -> None:
         while group := self._next_group():

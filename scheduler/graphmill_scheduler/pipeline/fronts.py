@@ -2,30 +2,27 @@
 
 import math
 
-from sqlalchemy import select
+from msgspec.structs import replace
 
 from graphmill_models.api.protocol import Format
-from graphmill_models.sql.tables import TASKS
-from graphmill_scheduler.db.rows import Graph, Revision, Session, Tenant, Worker
-from graphmill_scheduler.db.statements import Query, given
+from graphmill_scheduler.db.rows import Graph, Revision, Session, Task, Tenant, Worker
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.fleet import pools
+from graphmill_scheduler.fleet import pools, reports, rosters
 from graphmill_scheduler.jobs import pins, queues, results
-from graphmill_scheduler.policy import batching, deaths, ordering, overtaking
+from graphmill_scheduler.policy import batching, deaths, ordering, overtaking, slots
 from graphmill_scheduler.policy.batching import BatchCost, Waiting
+from graphmill_scheduler.policy.demands import Demand
 from graphmill_scheduler.policy.ordering import Eligible, Front, Home, Leased, SessionState
 from graphmill_scheduler.policy.overtaking import Barrier
-from graphmill_scheduler.policy.placement import Demand
-from graphmill_scheduler.sessions import checkpoints, definitions, sessions, variables
-
-_LEASED = Query(Leased, select(TASKS).where(given(TASKS.c.session)))
+from graphmill_scheduler.sessions import checkpoints, definitions, sessions, stops, variables
 
 
 def state(tx: Transaction, session: Session) -> SessionState:
     home = tx.need(Worker, session.home) if session.home else None
+    tasks = tx.owned(Task, "session", session.id)
     return SessionState(
         queued=session.queued,
-        tasks=tx.select(_LEASED, session=session.id),
+        tasks=[Leased(task.kind, task.barrier, task.alone, task.room) for task in tasks],
         checkpoint_every=sessions.setting(session, "checkpoint_every"),
         paused=session.paused or session.marking,
         broken=session.broken,
@@ -38,6 +35,8 @@ def state(tx: Transaction, session: Session) -> SessionState:
 def first_job(tx: Transaction, session: Session, state: SessionState) -> Waiting | None:
     if (eligible := ordering.eligible(state)) is Eligible.NOTHING:
         return None
+    if state.queued == 1 and eligible is Eligible.READERS_THEN_BARRIER:
+        return queues.only(tx, session)
     barrier = queues.barrier(tx, session)
     jobs = queues.readers(tx, session, barrier, 1)
     if not jobs and eligible is Eligible.READERS_THEN_BARRIER:
@@ -76,6 +75,8 @@ def _barrier(
 def read(tx: Transaction, session: Session, state: SessionState) -> Front | None:
     if (job := first_job(tx, session, state)) is None:
         return None
+    if reason := stop_reason(tx, session, job):
+        return Front(job, stopped=reason)
     died_alone = bool(job.suspect and results.job(tx, job.id).deaths)
     if job.revision is None:
         return Front(job, died_alone=died_alone)
@@ -85,7 +86,7 @@ def read(tx: Transaction, session: Session, state: SessionState) -> Front | None
     blocks_others = not job.barrier and session.queued + session.running > revision.pending
     is_first_build = job.barrier and job.kind == "build"
     too_large = (blocks_others or is_first_build) and fits_no_worker(tx, session, revision)
-    return Front(
+    front = Front(
         job,
         # Any worker can tell what a graph writes, which is all that later jobs wait to know.
         memory=0 if is_first_build and too_large else definitions.of(tx, job.revision).memory,
@@ -98,6 +99,37 @@ def read(tx: Transaction, session: Session, state: SessionState) -> Front | None
         fits_no_worker=too_large,
         blocks_other_graphs=blocks_others,
     )
+    return replace(front, outpaced=True) if _is_outpaced(tx, session, state, front) else front
+
+
+def _is_outpaced(tx: Transaction, session: Session, state: SessionState, front: Front) -> bool:
+    """Whether an idle worker would be worth the checkpoint that lets a session leave its home."""
+    if not (session.home and session.unsaved_since and front.job.kind == "run"):
+        return False
+    if sessions.setting(session, "deterministic"):  # Another kind of device gives other bits.
+        return False
+    if tx.need(Tenant, session.tenant).max_devices:  # That worker may be one too many.
+        return False
+    home = rosters.hardware_of(tx.need(Worker, session.home))
+    if not (others := [idle for idle in rosters.idle_kinds(tx) if idle.kind != home.kind]):
+        return False
+    wanted = demand(tx, session, state, front)
+    if tx.now - session.unsaved_since < slots.least_stay(wanted):
+        return False
+    return any(h.fits(wanted) and slots.is_worth_moving(wanted, home.kind, h.kind) for h in others)
+
+
+def offered(tx: Transaction) -> dict[int, Front]:
+    """By session, the readers for which this commit has asked placement for a worker."""
+    return tx.shared("fronts", dict)
+
+
+def stop_reason(tx: Transaction, session: Session, job: Waiting) -> str | None:
+    if not (session.stops and job.barrier):
+        return None
+    is_step = job.kind == "run" and job.revision and definitions.of(tx, job.revision).training
+    is_stoppable = is_step or job.kind in ("checkpoint", "keep_best")
+    return stops.reason_for(session, job.id) if is_stoppable else None
 
 
 def is_resting(tx: Transaction, revision: Revision) -> bool:
@@ -110,12 +142,29 @@ def fits_no_worker(tx: Transaction, session: Session, revision: Revision) -> boo
     return largest is not None and definitions.of(tx, revision.id).memory > largest
 
 
-def batch_cost(tx: Transaction, job: Waiting) -> BatchCost:
+def batch_cost(tx: Transaction, job: Waiting, worker: str | None = None) -> BatchCost:
+    """On that worker, or else wherever it has run lately."""
     if job.revision is None or job.kind != "run":
         return BatchCost()
     max_batch = definitions.of(tx, job.revision).options.max_batch
+    if definitions.generates(tx, job.revision):
+        # A prompt's size says nothing of its answer's. A turn takes a second in any case.
+        return BatchCost(max_batch or 1)
     revision = tx.need(Revision, job.revision)
-    return BatchCost(max_batch or 1, revision.cost, revision.growth)
+    per_byte = revision.cost
+    if worker and (known := reports.speeds_of(revision)):
+        own = known.get(rosters.hardware_of(tx.need(Worker, worker)).kind)
+        per_byte = own.per_byte if own else None
+    return BatchCost(max_batch or 1, per_byte, revision.growth)
+
+
+def next_readers(
+    tx: Transaction, session: Session, first: Waiting, cost: BatchCost, limit: int
+) -> list[Waiting]:
+    """The first reader, with the best company for it among so many that see the same values."""
+    after, before = pins.span(session, first.id)
+    before = min(before, queues.barrier(tx, session))
+    return batching.batch(queues.readers(tx, session, before, limit, after), cost)
 
 
 def format_changes(tx: Transaction, session: Session, job: Waiting) -> dict[str, Format]:
@@ -128,16 +177,22 @@ def format_changes(tx: Transaction, session: Session, job: Waiting) -> dict[str,
     return variables.format_changes(tx, session, graph)
 
 
-def demand(tx: Transaction, session: Session, front: Front) -> Demand:
+def demand(tx: Transaction, session: Session, state: SessionState, front: Front) -> Demand:
+    """Where the session generates already, placement's slot only lets more jobs join that task.
+
+    It still asks for those slots: while its tenant is owed time, no other's task then takes them.
+    """
     job, cost = front.job, batch_cost(tx, front.job)
     count = min(batching.capacity(job, cost), session.queued)
     single = job.barrier or job.suspect or job.kind == "build"
+    generating = sum(task.room is not None for task in state.tasks)
+    joins = generating if definitions.generates(tx, job.revision) else 0
     return Demand(
         session.id,
         session.tenant,
         priority=job.priority if session.queued == 1 else queues.urgency(tx, session) or 0,
-        served=session.served,
-        tasks=1 if single else math.ceil(session.queued / count),
+        served=queues.NEVER if joins else session.served,
+        tasks=1 if single else math.ceil(session.queued / count) + joins,
         seconds=cost.seconds(job.size * count),
         device=sessions.setting(session, "device"),
         memory=max(front.memory, checkpoints.replay_memory(tx, session)),
@@ -145,6 +200,9 @@ def demand(tx: Transaction, session: Session, front: Front) -> Demand:
         near=None if job.suspect else job.worker,
         alone=bool(job.suspect),
         confined=bool(tx.need(Tenant, session.tenant).confined),
+        size=job.size * count,
+        speeds=reports.speeds_of(tx.need(Revision, job.revision)) if job.revision else {},
+        since=max(job.id, session.served) / 1e6,  # Ids follow the clock, in microseconds.
     )
 
 

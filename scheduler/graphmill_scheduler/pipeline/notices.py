@@ -32,6 +32,7 @@ class Notice(Struct, omit_defaults=True):
     deleted: set[str] = set()
     expired: set[str] = set()
     pollers: set[str] = set()
+    followed: set[tuple[str, str]] = set()
     confinement_changed: bool = False
     anything: bool = False
     """There was too much to list, or some notices may have been missed."""
@@ -41,11 +42,12 @@ def tell_other_schedulers(database: Database, tx: Transaction) -> None:
     if database.sqlite:  # It can have only one.
         return
     effects = tx.effects
-    numbers = [ended.number for ended in effects.ended]
+    numbers = [ended.numbers[end] for ended in effects.ended for end in (0, -1)]
     span = (min(numbers), max(numbers)) if numbers else None
     sessions = {(ended.tenant, ended.session) for ended in effects.ended}
     notice = Notice(span, sessions, effects.announced, effects.deleted, effects.expired)
     notice.pollers, notice.confinement_changed = effects.pollers, effects.confinement_changed
+    notice.followed = effects.followed
     if notice != Notice():
         if len(message := msgspec.json.encode(notice)) > _NOTICE_BYTES:
             message = msgspec.json.encode(Notice(span, anything=True))

@@ -9,7 +9,7 @@ import queue
 import threading
 from contextlib import suppress
 
-from graphmill_models.broker.publisher import Publisher
+from graphmill_models.broker.publisher import Publisher, nudge, task_message
 from graphmill_models.errors import Unavailable
 from graphmill_scheduler.db.effects import Effects
 
@@ -59,11 +59,12 @@ class Outbox:
 
     def _send(self, effects: Effects) -> None:
         self._abandoned.update(effects.departed)
-        for lease in effects.leases:
-            if lease.worker not in effects.pollers:
-                self._publisher.send_task(lease.worker, lease.kind, lease.task, lease.payload)
-        for worker in effects.nudged - effects.pollers:
-            self._publisher.nudge(worker)
+        tasks = (
+            task_message(lease.worker, lease.kind, lease.task, lease.payload)
+            for lease in effects.leases
+            if lease.worker not in effects.pollers
+        )
+        self._publisher.send(*tasks, *map(nudge, effects.nudged - effects.pollers))
         for worker in list(self._abandoned):
             self._publisher.delete_queue(worker)
             self._abandoned.remove(worker)

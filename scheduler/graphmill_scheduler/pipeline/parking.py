@@ -10,7 +10,7 @@ from graphmill_models.sql.tables import JOBS, REVISIONS
 from graphmill_scheduler.db.rows import Revision, Session
 from graphmill_scheduler.db.statements import Query, Statement, among, given, param
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import queues
+from graphmill_scheduler.jobs import queues, stretches
 from graphmill_scheduler.jobs.queues import BLOCKED, PARKED
 from graphmill_scheduler.pipeline import fronts
 
@@ -34,7 +34,8 @@ _SET_BLOCKED = Statement(update(JOBS).where(among(JOBS.c.id, "ids")).values(bloc
 def park(tx: Transaction, session: Session, revision: Revision) -> bool:
     """Parks the graph's readers among a page from the front. Says whether the page was full."""
     readers = queues.readers(tx, session, queues.barrier(tx, session), PAGE)
-    tx.run(_SET_BLOCKED, ids=[job.id for job in readers if job.revision == revision.id], to=PARKED)
+    own = [job for job in readers if job.revision == revision.id]
+    tx.run(_SET_BLOCKED, ids=stretches.own_rows(tx, own), to=PARKED)
     revision.parked = True
     return len(readers) == PAGE
 

@@ -12,15 +12,16 @@ from sqlalchemy import func, select
 from graphmill_models.errors import Unavailable
 from graphmill_models.settings import SchedulerSettings
 from graphmill_models.sql.tables import SESSIONS
-from graphmill_scheduler.commands import deletion
+from graphmill_scheduler.commands import deletion, tenant_deletion
 from graphmill_scheduler.db.effects import Effects
 from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.statements import Statement, param
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.fleet import workers
+from graphmill_scheduler.fleet import heartbeats, workers
 from graphmill_scheduler.jobs import chains, drafts, endings, priorities, retention, writers
 from graphmill_scheduler.pipeline import parking
 from graphmill_scheduler.pipeline.commits import Commits
+from graphmill_scheduler.pipeline.pulses import Pulses
 from graphmill_scheduler.policy.silence import Silence
 from graphmill_scheduler.sessions import checkpoints, definitions, events
 from graphmill_scheduler.tenants import blobs, builds, chores
@@ -41,7 +42,14 @@ _UNSETTLED = Statement(
     select(SESSIONS.c.id).where(SESSIONS.c.unsettled).order_by(func.random()).limit(param("limit"))
 )
 
-AnyChore = chains.Feed | priorities.Hasten | writers.Mark | events.DropSummaries | drafts.Admit
+AnyChore = (
+    chains.Feed
+    | priorities.Hasten
+    | writers.Mark
+    | events.DropSummaries
+    | drafts.Admit
+    | tenant_deletion.Clear
+)
 _ANY_CHORE: Any = AnyChore
 
 
@@ -71,6 +79,8 @@ def carry_on(tx: Transaction, tenant: str) -> None:
                 events.drop_summaries(tx, tenant, chore)
             case drafts.Admit():
                 drafts.admit(tx, chore)
+            case tenant_deletion.Clear():
+                tenant_deletion.clear(tx, tenant, chore)
     # The allowance may have run out between two chores.
     tx.effects.unfinished |= not chores.allowance(tx, tenant)
 
@@ -86,8 +96,8 @@ async def _despite_faults(step: Awaitable[T]) -> T | None:
 
 
 class Sweeper:
-    def __init__(self, commits: Commits, settings: SchedulerSettings) -> None:
-        self._commits, self._settings = commits, settings
+    def __init__(self, commits: Commits, pulses: Pulses, settings: SchedulerSettings) -> None:
+        self._commits, self._pulses, self._settings = commits, pulses, settings
         self._silence = Silence(settings.lease_seconds)
         self._has_chores = asyncio.Event()
         commits.listeners.append(self._on_commit)
@@ -101,7 +111,7 @@ class Sweeper:
             more = False
             try:
                 _, more = await asyncio.gather(
-                    self._commits.write(self._expire_workers),
+                    self._commits.write(self._expire_workers, self._pulses.take_marks()),
                     self._commits.write(sweep, self._settings.checkpoint_seconds),
                 )
             except Unavailable as error:
@@ -130,7 +140,11 @@ class Sweeper:
         if effects.unfinished:
             self._has_chores.set()
 
-    def _expire_workers(self, tx: Transaction) -> None:
+    def _expire_workers(self, tx: Transaction, heard: dict[str, heartbeats.Mark]) -> None:
         """Judged in the transaction, because a freeze may have begun after this was queued."""
+        heartbeats.mark(tx, heard)
         marks = workers.last_heartbeats(tx)
-        workers.expire(tx, self._silence.look(marks, time.monotonic(), self._commits.failed_at))
+        silent = self._silence.look(marks, time.monotonic(), self._commits.failed_at)
+        for worker in silent:
+            log.warning("a worker fell silent, so its jobs go elsewhere", extra={"worker": worker})
+        workers.expire(tx, silent)

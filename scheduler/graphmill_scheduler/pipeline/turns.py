@@ -5,6 +5,7 @@ Hence each goes through `tx.attempt`, and one that raises costs only its own job
 """
 
 import logging
+from itertools import takewhile
 
 from sqlalchemy import update
 
@@ -15,17 +16,18 @@ from graphmill_scheduler.db.rows import JOB_COLUMNS, Ending, Job, Revision, Sess
 from graphmill_scheduler.db.statements import Query, Statement, among, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.fleet import leases
-from graphmill_scheduler.jobs import endings, pins, queues, results
+from graphmill_scheduler.jobs import endings, pins, queues, results, stretches
 from graphmill_scheduler.pipeline import fronts, parking
 from graphmill_scheduler.policy import ordering
+from graphmill_scheduler.policy.demands import Demand
 from graphmill_scheduler.policy.ordering import Action, Front, SessionState
-from graphmill_scheduler.policy.placement import Demand
+from graphmill_scheduler.tenants import chores
 
 log = logging.getLogger(__name__)
 
 _ROUNDS = 64
 """How many of a session's commands, or batches that cannot run, one commit deals with."""
-_FAILED_TOGETHER = 256
+_ENDED_TOGETHER = 256
 _LATE_PER_COMMIT = 5000
 
 _LATE = Query(
@@ -67,6 +69,7 @@ def _advance(tx: Transaction, number: int, rounds: int) -> None:
     """Does all that needs no worker, and leaves on the session what it asks of placement."""
     session = tx.need(Session, number)
     session.demand, session.unsettled = None, False
+    fronts.offered(tx).pop(number, None)
     pins.release(tx, session)
     if not (session.queued or session.unsaved or session.home):
         return  # It is idle, or deleted.
@@ -77,6 +80,9 @@ def _advance(tx: Transaction, number: int, rounds: int) -> None:
             break
         if (action := ordering.action(state, first)) is Action.LEASE:
             front = first
+            break
+        if first.job.kind == "keep_best" and not chores.allowance(tx, session.tenant):
+            session.unsettled = True  # It reads many results.
             break
         if action is Action.REST:
             tx.need(Revision, first.job.revision).parked = True
@@ -101,7 +107,9 @@ def _advance(tx: Transaction, number: int, rounds: int) -> None:
         elif front is None:
             _ask(session, fronts.demand_to_save(tx, session))
     if front is not None:
-        _ask(session, fronts.demand(tx, session, front))
+        _ask(session, fronts.demand(tx, session, state, front))
+        if not front.job.barrier:
+            fronts.offered(tx)[number] = front
 
 
 def _ask(session: Session, demand: Demand) -> None:
@@ -114,6 +122,9 @@ def _end_here(
     tx: Transaction, session: Session, state: SessionState, front: Front, action: Action
 ) -> bool:
     """Ends a job that needs no worker. False for a command that needs a checkpoint first."""
+    if front.stopped:
+        _cancel_stopped(tx, session, front)
+        return True
     job = results.job(tx, front.job.id)
     if action is Action.CARRY_OUT:
         try:
@@ -124,11 +135,20 @@ def _end_here(
         ended = [Ending.cancelled(job)]
     else:
         reason = ordering.failure_reason(state, front) or ""
-        readers = queues.readers(tx, session, queues.barrier(tx, session), _FAILED_TOGETHER)
+        readers = queues.readers(tx, session, queues.barrier(tx, session), _ENDED_TOGETHER)
         alike = [reader.id for reader in readers if reader.revision == job.revision]
         ended = [Ending.failed(other, reason) for other in results.jobs(tx, alike or [job.id])]
     endings.end(tx, ended)
     return True
+
+
+def _cancel_stopped(tx: Transaction, session: Session, front: Front) -> None:
+    """The job whose turn it is, and those right behind it that are stopped too."""
+    behind = queues.in_order(tx, session, front.job.id + 1, _ENDED_TOGETHER)
+    alike = takewhile(lambda job: fronts.stop_reason(tx, session, job), behind)
+    jobs = results.jobs(tx, [job.id for job in (front.job, *alike)])
+    reason = f"training has stopped until session.resume(): {front.stopped}"
+    endings.end(tx, [Ending.cancelled(job, reason) for job in jobs])
 
 
 def _fail_front(tx: Transaction, number: int, reason: str) -> bool:
@@ -141,11 +161,10 @@ def _fail_front(tx: Transaction, number: int, reason: str) -> bool:
 
 def _fail_late_jobs(tx: Transaction) -> None:
     late, abandoned = [], []
-    for job in tx.select(_LATE, now=tx.now, limit=_LATE_PER_COMMIT):
+    for job in stretches.first(tx, _LATE, _LATE_PER_COMMIT, now=tx.now):
         if tx.need(Session, job.session).state == "deleted":
             abandoned.append(job.id)
         else:
-            late.append(Ending.failed(job, "its deadline passed before it started"))
-    if abandoned:
-        tx.run(_LIFT_DEADLINES, ids=abandoned)
+            late.append(Ending.late(job))
+    stretches.change(tx, _LIFT_DEADLINES, abandoned)
     endings.end(tx, late)

@@ -1,6 +1,7 @@
 """Which waiting jobs go into one task."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -21,6 +22,12 @@ QUICK_SECONDS = 0.03
 MIXED_JOBS = 32
 """Less urgent jobs fill a task only up to this size, as each also takes the scheduler's time."""
 
+RUSH_SECONDS = 0.25
+"""After an urgent task of many jobs, more of its sort are expected for so long."""
+
+_SORT = attrgetter("revision", "kind", "barrier", "suspect", "piece")
+"""Only jobs that agree in these share a task."""
+
 
 class Waiting(Struct, gc=False):
     id: int
@@ -36,9 +43,15 @@ class Waiting(Struct, gc=False):
     barrier: bool
     suspect: bool
     worker: str | None = None
-    """Where what it follows in a chain or a stream ran."""
+    """Where what it follows in a chain or a stream ran, or where it has begun to generate."""
     piece: int = 1
     """How many suspects may share a task with this one, itself included."""
+    started_at: float | None = None
+    """Set if it has begun to generate."""
+    chained: bool = False
+    """Another job takes its outputs."""
+    count: int = 1
+    """How many jobs its row stands for."""
 
 
 class BatchCost(Struct, frozen=True):
@@ -56,7 +69,30 @@ class BatchCost(Struct, frozen=True):
         return min(MAX_BYTES, MAX_OUTPUT_BYTES / self.growth) if self.growth else MAX_BYTES
 
     def seconds(self, size: int) -> float:
-        return TASK_SECONDS if self.per_byte is None else self.per_byte * max(size, 1)
+        return TASK_SECONDS if self.per_byte is None else self.per_byte * (size or 1)
+
+
+class Rushes:
+    """The sessions that have just had a task of many jobs, and how urgent it was.
+
+    An urgent `map` leaves gaps of a few ms. Where jobs are so quick that the queue's own work sets
+    the pace, a full task of a backlog would outlast such a gap many times. So those stay small.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[int, tuple[int, float]] = {}
+
+    def most(self, session: int, head: Waiting, cost: BatchCost, now: float) -> int:
+        """How many jobs the session's next task may take."""
+        priority, at = self._latest.get(session, (head.priority, now))
+        is_in_a_gap = head.priority < priority and 0 <= now - at < RUSH_SECONDS
+        is_quick = cost.seconds(head.size * MIXED_JOBS) < QUICK_SECONDS / 10
+        return MIXED_JOBS if is_in_a_gap and is_quick else MAX_JOBS
+
+    def note(self, session: int, task: Sequence[Waiting], now: float) -> None:
+        if len(task) > MIXED_JOBS:
+            self._latest = {s: r for s, r in self._latest.items() if now - r[1] < RUSH_SECONDS}
+            self._latest[session] = task[0].priority, now
 
 
 def capacity(head: Waiting, cost: BatchCost) -> int:
@@ -80,7 +116,7 @@ def steps(window: Sequence[Waiting], cost: BatchCost) -> list[Waiting]:
     taken, size = [head], head.size
     for job in rest:
         size += job.size
-        if not _alike(job, head) or size > cost.max_bytes:
+        if _SORT(job) != _SORT(head) or size > cost.max_bytes:
             break
         taken.append(job)
     return taken
@@ -91,16 +127,17 @@ def batch(window: Sequence[Waiting], cost: BatchCost) -> list[Waiting]:
     head = window[0]
     if head.kind != "run":
         return [head]
-    company = [job for job in window[1:] if _alike(job, head)]
+    sort = _SORT(head)
+    company = [job for job in window[1:] if _SORT(job) == sort]
     if head.suspect:
         return [head, *company][: head.piece]
     mates = _mates(head, company, cost)
     company.sort(key=lambda job: job.id not in mates)
-    taken, rows, size = [head], head.rows, head.size
+    taken, rows, size, most_bytes = [head], head.rows, head.size, cost.max_bytes
     for job in company:
         rows, size = rows + job.rows, size + job.size
         seconds, less_urgent = cost.seconds(size), job.priority < head.priority
-        if seconds > TASK_SECONDS or size > cost.max_bytes:
+        if seconds > TASK_SECONDS or size > most_bytes:
             break
         if less_urgent and len(taken) >= MIXED_JOBS:
             break
@@ -122,13 +159,3 @@ def _mates(head: Waiting, company: list[Waiting], cost: BatchCost) -> set[int]:
             cuts = padding.cut(sized, cost.max_rows, padding.WHEN_CHOOSING)
             kin = next(cut for cut in cuts if head in cut)
     return {job.id for job in kin}
-
-
-def _alike(job: Waiting, head: Waiting) -> bool:
-    return (
-        job.revision == head.revision
-        and job.kind == head.kind
-        and job.barrier == head.barrier
-        and job.suspect == head.suspect
-        and job.piece == head.piece
-    )

@@ -1,7 +1,6 @@
 """Turns an uploaded graph and its options into what the scheduler and workers go by."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -9,16 +8,17 @@ from msgspec import Struct
 from graphmill_models import options
 from graphmill_models.api.sessions import AddGraph
 from graphmill_models.errors import InvalidGraph, InvalidInput
-from graphmill_models.graph import graphs, optimizers, precision
+from graphmill_models.graph import graphs, optimizers, packing, precision
 from graphmill_models.graph.graphs import Variable, WrongGradients
-from graphmill_models.graph.optimizers import ParameterGroup, Training
+from graphmill_models.graph.optimizers import Training
 from graphmill_models.graph.signatures import Signature
 from graphmill_models.items.recipes import Recipe, recipe_of
 from graphmill_models.options import GraphOptions, SessionOptions
 from graphmill_models.tensors import Digest, digest
 from graphmill_scheduler.policy import globs
+from graphmill_scheduler.policy.training import loss_of, plan
 
-_FOR_TRAINING = {"loss", "trainable", "clip_norm", "accumulate", "lr"}
+_FOR_TRAINING = {"loss", "trainable", "clip_norm", "accumulate", "lr", "loss_scale", "recompute"}
 
 
 class Upload(Struct, frozen=True):
@@ -38,10 +38,16 @@ class Upload(Struct, frozen=True):
     wrong_gradients: list[WrongGradients] = []
     lowered: frozenset[str] | None = None
     """The variables that a lower precision lowers. None in what version 0.1 stored."""
+    files: dict[str, Digest] = {}
+    packable: dict[str, packing.PackedLayout] = {}
 
     @property
     def recipe(self) -> Recipe | None:
         return recipe_of(self.codec)
+
+    @property
+    def generates(self) -> bool:
+        return bool((recipe := self.recipe) and recipe.generation)
 
     def lowers(self, variable: Variable) -> bool:
         if self.lowered is None:
@@ -58,6 +64,11 @@ class Definition(Struct, frozen=True):
     training: Training | None
     memory: int
     """The least that a device must hold to run it."""
+
+    @property
+    def signature(self) -> Signature:
+        """With only the outputs that its jobs keep."""
+        return self.upload.signature.keeping(self.options.outputs)
 
     @property
     def trainable(self) -> list[str]:
@@ -81,6 +92,8 @@ def summarise(graph: graphs.Graph, request: AddGraph) -> Upload:
         graphs.left_in_training(graph)[:3],
         request.wrong_gradients,
         precision.plan(graph).variables,
+        request.files,
+        packing.packable(graph),
     )
 
 
@@ -128,9 +141,17 @@ def resolve(upload: Upload, given: GraphOptions, session: SessionOptions) -> Gra
     signature = upload.signature
     inputs = {port.name: port for port in signature.inputs}
     outputs = [port.name for port in signature.outputs]
+    if upload.generates:
+        return _for_generation(given, chosen)
+    if given.summary is None and chosen.summary:
+        kept = tuple(name for name in chosen.summary if name in outputs)
+        chosen = msgspec.structs.replace(chosen, summary=kept or None)
+    chosen = msgspec.structs.replace(chosen, outputs=_kept_outputs(upload, given, chosen))
+    if chosen.stop_on_failure and not (chosen.optimizer or given.stop_on_failure):
+        chosen = msgspec.structs.replace(chosen, stop_on_failure=None)
     if chosen.max_batch:
         try:
-            signature.check_batchable()
+            signature.keeping(chosen.outputs).check_batchable()
         except InvalidGraph:
             if given.max_batch:
                 raise
@@ -138,9 +159,6 @@ def resolve(upload: Upload, given: GraphOptions, session: SessionOptions) -> Gra
     if given.pad is None and chosen.pad:
         pad = {name: fill for name, fill in chosen.pad.items() if name in inputs}
         chosen = msgspec.structs.replace(chosen, pad=pad if pad and chosen.max_batch else None)
-    if given.summary is None and chosen.summary:
-        kept = tuple(name for name in chosen.summary if name in outputs)
-        chosen = msgspec.structs.replace(chosen, summary=kept or None)
 
     if chosen.pad and not chosen.max_batch:
         raise InvalidGraph("pad lets jobs share a batch, so it needs max_batch too")
@@ -149,7 +167,7 @@ def resolve(upload: Upload, given: GraphOptions, session: SessionOptions) -> Gra
             raise InvalidGraph(f"pad names {name!r}; the inputs are {list(inputs)}")
         if not any(isinstance(size, str) for size in inputs[name].shape[1:]):
             raise InvalidGraph(f"pad needs a dynamic length, but input {name!r} is {inputs[name]}")
-    for name in (*(chosen.summary or ()), *filter(None, [given.loss])):
+    for name in (*(chosen.summary or ()), *(given.outputs or ()), *filter(None, [given.loss])):
         if name not in outputs:
             raise InvalidGraph(f"no output is named {name!r}; the outputs are {outputs}")
     names = [variable.name for variable in upload.variables]
@@ -158,13 +176,48 @@ def resolve(upload: Upload, given: GraphOptions, session: SessionOptions) -> Gra
     if chosen.optimizer is None:
         for name in given.given().keys() & _FOR_TRAINING:
             raise InvalidGraph(f"{name} is for training, so it needs an optimizer too")
+    try:
+        globs.select("recompute", given.recompute or (), {n: [n] for n in sorted(upload.layers)})
+    except InvalidInput as error:
+        raise InvalidGraph(str(error)) from None
     return chosen
+
+
+def _kept_outputs(
+    upload: Upload, given: GraphOptions, chosen: GraphOptions
+) -> tuple[str, ...] | None:
+    """Those that were asked for, and those that its optimiser and its summaries read."""
+    if upload.recipe and given.outputs:
+        raise InvalidGraph("an hf: graph takes no outputs=, since its answers need them all")
+    names = [port.name for port in upload.signature.outputs]
+    if upload.recipe or not (asked := set(chosen.outputs or ()).intersection(names)):
+        return None
+    asked.update(chosen.summary or ())
+    if chosen.optimizer is not None:
+        asked.add(loss_of(upload.signature, chosen.loss))
+    return tuple(name for name in names if name in asked)
+
+
+def _for_generation(given: GraphOptions, chosen: GraphOptions) -> GraphOptions:
+    unusable = _FOR_TRAINING | {"optimizer", "pad", "summary", "profile", "outputs"}
+    refused = given.given().keys() & unusable | (
+        {"compile"} if given.compile == "always" else set()
+    )
+    for name in refused:
+        raise InvalidGraph(
+            f"a graph that generates takes no {name}={getattr(given, name)!r:.60}"
+            + ". To train its weights, add a training graph to its session" * (name == "optimizer")
+        )
+    return msgspec.structs.replace(without(chosen, unusable), compile="never")
 
 
 def define(
     name: str, upload: Upload, given: GraphOptions, chosen: GraphOptions, bindings: dict[str, str]
 ) -> Definition:
-    training = _training(name, upload, chosen, bindings) if chosen.optimizer is not None else None
+    training = None
+    if chosen.optimizer is not None:
+        loss = loss_of(upload.signature, chosen.loss)
+        training = plan(name, upload.variables, bindings, loss, upload.wrong_gradients, chosen)
     halved = chosen.precision != "exact" and training is None
     sizes = {
         bindings[v.name]: v.nbytes // 2 if halved and upload.lowers(v) else v.nbytes
@@ -174,70 +227,3 @@ def define(
     if training:
         memory += optimizers.footprint(training, {v.name: v.nbytes for v in upload.variables})
     return Definition(upload, given, chosen, bindings, training, memory)
-
-
-def _training(
-    name: str, upload: Upload, chosen: GraphOptions, bindings: dict[str, str]
-) -> Training:
-    arguments = dict(chosen.optimizer or {})
-    optimizer, by_glob = arguments.pop("name", None), arguments.pop("groups", {})
-    if not isinstance(optimizer, str):
-        raise InvalidGraph('optimizer needs a name, as in {"name": "AdamW", "lr": 1e-3}')
-    optimizers.check(optimizer, arguments)
-
-    parameters = [v for v in upload.variables if v.kind == "parameter" and "float" in v.dtype]
-    names = {v.name: (v.name, *v.aliases, bindings[v.name]) for v in parameters}
-    trainable = [v.name for v in parameters if v.requires_grad]
-    try:
-        if chosen.trainable is not None:
-            trainable = globs.select("trainable", chosen.trainable, names)
-        groups = _groups(by_glob, {key: names[key] for key in trainable})
-    except InvalidInput as error:
-        raise InvalidGraph(str(error)) from None
-    if not trainable:
-        raise InvalidGraph("no parameter had requires_grad; name some with trainable=")
-    for group in groups:
-        optimizers.check(optimizer, arguments | group.arguments)
-
-    # The optimiser's state carries over to a replacement that has the same shape of state.
-    shapes = {v.name: (bindings[v.name], v.dtype, v.shape) for v in parameters}
-    layout = (optimizer, [[shapes[n] for n in group.variables] for group in groups])
-    trainer = f"{name}-{digest(msgspec.json.encode(layout))[:12]}"
-    loss = _loss(upload.signature, chosen.loss)
-    for fault in upload.wrong_gradients:
-        if fault.loss == loss and (wrong := set(trainable).intersection(fault.variables)):
-            raise InvalidGraph(
-                f"the graph would train {globs.sample(sorted(wrong))} with other gradients than "
-                f"its module's: {fault.reason}"
-            )
-    return Training(
-        trainer, optimizer, arguments, groups, loss, chosen.clip_norm, chosen.accumulate or 1
-    )
-
-
-def _groups(by_glob: Any, names: dict[str, tuple[str, ...]]) -> list[ParameterGroup]:
-    """A variable joins the first group whose glob matches it. The rest come first."""
-    try:
-        by_glob = msgspec.convert(by_glob, dict[str, dict[str, Any]])
-    except msgspec.ValidationError:
-        raise InvalidGraph(
-            'groups maps globs to arguments, as in {"*.bias": {"weight_decay": 0}}'
-        ) from None
-    free, groups = dict.fromkeys(names), []
-    for glob, arguments in by_glob.items():
-        members = [name for name in globs.select("groups", [glob], names) if name in free]
-        for name in members:
-            del free[name]
-        groups.append(ParameterGroup(members, arguments))
-    return [group for group in (ParameterGroup(list(free), {}), *groups) if group.variables]
-
-
-def _loss(signature: Signature, name: str | None) -> str:
-    outputs = {port.name: port for port in signature.outputs}
-    name = name or (next(iter(outputs)) if len(outputs) == 1 else "loss")
-    if name not in outputs:
-        raise InvalidGraph(f"say which output to minimise with loss=; they are {list(outputs)}")
-    port = outputs[name]
-    if not port.is_number:
-        raise InvalidGraph(f"the loss must be one floating-point number; {name!r} is {port}")
-    return name

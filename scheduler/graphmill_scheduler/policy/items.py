@@ -18,8 +18,9 @@ _PIXEL_BYTES = 512 * limits.KIB
 """About what an image becomes, however small its file."""
 
 _TAKES = {
-    forms.TEXT: "text; got an image",
-    forms.IMAGE: 'an image, which in JSON is {"image": BASE64} or {"blob": SHA256}; got text',
+    forms.TEXT: "text",
+    forms.IMAGE: 'an image, which in JSON is {"image": BASE64} or {"blob": SHA256}',
+    forms.AUDIO: 'a recording, which in JSON is {"audio": BASE64} or {"audio": {"blob": SHA256}}',
 }
 
 
@@ -46,10 +47,12 @@ def check_params(definition: Definition | None, params: Mapping[str, Any] | None
     return parse_params(recipe_for_items(definition), params) if params else None
 
 
-def check_encoding(definition: Definition | None, stamp: str) -> None:
-    """For tensors that a client's `encode` made."""
+def check_tensors(definition: Definition | None, stamp: str | None) -> None:
+    """`stamp` is on those that a client's `encode` made."""
     recipe = definition.upload.recipe if definition else None
-    if recipe and recipe.encoding_stamp != stamp:
+    if recipe and recipe.generation:
+        raise InvalidInput(f"this {recipe.task} model takes {_TAKES[recipe.form]}; got tensors")
+    if recipe and stamp and recipe.encoding_stamp != stamp:
         raise InvalidInput(
             "these inputs were encoded with another tokenizer or other image settings than the "
             "graph has now. Encode the item again, or submit it raw"
@@ -62,12 +65,16 @@ def measure(
     """Sized like the tensors that it will become, so that one speed serves both kinds of job."""
     recipe, item = recipe_for_items(definition), inputs[form]
     if form != recipe.form:
-        raise InvalidInput(f"this {recipe.task} model takes {_TAKES[recipe.form]}")
+        raise InvalidInput(
+            f"this {recipe.task} model takes {_TAKES[recipe.form]}; got {forms.NOUNS[form]}"
+        )
     is_bytes = isinstance(item, Tensor) and item.dtype == "uint8" and len(item.shape) == 1
     if len(inputs) > 1 or not is_bytes:
         raise InvalidInput(f"{form!r} must be a job's only input, and a vector of uint8")
     [size] = item.shape
     forms.check_size(form, size)
+    if recipe.generation:
+        return JobSize(size=size)
     if not isinstance(params := params or parse_params(recipe, None), TextParams):
         return JobSize(size=max(size, _PIXEL_BYTES))
     tokens = size // _BYTES_PER_TOKEN + _SPECIAL_TOKENS

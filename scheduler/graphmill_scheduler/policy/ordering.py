@@ -21,6 +21,8 @@ class Leased(Struct, frozen=True):
     kind: str
     barrier: bool = False
     alone: bool = False
+    room: int | None = None
+    """Set if it generates."""
 
 
 class Home(Struct, frozen=True):
@@ -64,6 +66,10 @@ class Front(Struct, frozen=True):
     fits_no_worker: bool = False
     blocks_other_graphs: bool = False
     """It is a reader, and its session has jobs of other graphs."""
+    stopped: str | None = None
+    """It is a step or a checkpoint, and this is why training has stopped."""
+    outpaced: bool = False
+    """A far faster worker than the session's home is idle."""
 
 
 class Eligible(Enum):
@@ -96,6 +102,8 @@ def eligible(session: SessionState) -> Eligible:
 
 def action(session: SessionState, front: Front) -> Action:
     job = front.job
+    if front.stopped:
+        return Action.CANCEL
     if job.kind not in _ON_WORKERS:
         return Action.CARRY_OUT
     if job.kind == "build" and job.barrier and front.last_of_graph:
@@ -137,8 +145,9 @@ def _must_save_first(session: SessionState, front: Front) -> bool:
         (front.job.barrier and front.job.kind == "run" and session.room_in_log <= 0)
         # Its worker may have died of the replay before it. A checkpoint tells the two apart.
         or front.died_alone
-        # Once saved, the session is free to go to a worker that the job fits.
+        # Once saved, the session is free to go to a worker that the job fits, or to a faster one.
         or (session.home is not None and front.memory > session.home.memory)
+        or front.outpaced
         # A replay is exact only in the formats that the log was written in.
         or front.changes_formats
     )

@@ -10,8 +10,9 @@ from graphmill_models.sql.tables import BLOBS, BUILDS, EVENTS, JOBS, LOG, MANIFE
 from graphmill_models.tensors import Digest
 from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.rows import Session
-from graphmill_scheduler.db.statements import Statement, given, param
+from graphmill_scheduler.db.statements import Statement, given, param, reaching
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.jobs.stretches import NAMED
 from graphmill_scheduler.sessions.manifests import Manifest
 from graphmill_scheduler.tenants.blobs import Blob
 
@@ -57,12 +58,14 @@ _OWNERS = Statement(
 )
 _MANIFEST = _owner(MANIFESTS, "session", "name", "body")
 _STEP = _owner(LOG, "session", "job")
-_INPUT = _owner(JOBS, "session", "id")
+_INPUT = Statement(select(JOBS.c.session).where(NAMED))
 _GRAPH = _owner(REVISIONS, "session", "name")
 _SUMMARY = _owner(EVENTS, "session", "name", "step")
 _BUILD = _owner(BUILDS, "key")
 _OUTPUT = Statement(
-    select(*JOBS.c["session", "id"]).where(given(JOBS.c.tenant), JOBS.c.cursor == param("owner"))
+    select(JOBS.c.session, JOBS.c.id - JOBS.c.cursor + param("owner")).where(
+        reaching(JOBS.c.cursor, "owner", given(JOBS.c.tenant)), JOBS.c.cursor <= param("owner")
+    )
 )
 
 
@@ -96,8 +99,8 @@ def _describe(tx: Transaction, tenant: str, digest: Digest, owner: int) -> Itera
     for session, job in tx.tuples(_STEP, owner=owner):
         remedy = "Take a checkpoint now, while a worker still holds the step's result."
         yield Use(f"an input of the unsaved step {job_id(job)} {of(session)}", remedy)
-    for session, job in tx.tuples(_INPUT, owner=owner):
-        yield Use(f"an input of job {job_id(job)} {of(session)}", "Submit the job again.")
+    for session in tx.column(_INPUT, ids=[owner]):
+        yield Use(f"an input of job {job_id(owner)} {of(session)}", "Submit the job again.")
     for session, job in tx.tuples(_OUTPUT, tenant=tenant, owner=owner):
         yield Use(f"an output of job {job_id(job)} {of(session)}", "Submit the job again.")
     for session, name in tx.tuples(_GRAPH, owner=owner):

@@ -4,27 +4,29 @@ from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import func, select, union_all
+from sqlalchemy import select, union_all
 
 from graphmill_models.api.jobs import JobInfo, Jobs, ListJobs, ReadFeed
 from graphmill_models.api.protocol import Outcome
-from graphmill_models.errors import InvalidInput, NotFound
-from graphmill_models.ids import job_id, job_number
+from graphmill_models.ids import job_id, job_number, no_such_job
 from graphmill_models.jobs import Status, Timings
-from graphmill_models.sql.tables import JOBS, OUTCOMES, SESSIONS, TASKS
+from graphmill_models.sql.tables import JOBS, SESSIONS, TASKS
 from graphmill_scheduler.db.packing import unpack, unpack_tags
 from graphmill_scheduler.db.rows import Revision, Session, Tenant
-from graphmill_scheduler.db.statements import Query, Statement, among, given, param
+from graphmill_scheduler.db.statements import Query, Statement, among, given, param, reaching
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import results, selections
+from graphmill_scheduler.jobs import results, selections, stretches
+from graphmill_scheduler.jobs.bodies import OUTCOMES
 from graphmill_scheduler.jobs.queues import BLOCKED, NEVER, READY
 from graphmill_scheduler.jobs.selections import Filters
 from graphmill_scheduler.queries import reasons
 from graphmill_scheduler.sessions import sessions
+from graphmill_scheduler.tenants import actors
 
 
 class _Listed(Struct):
     id: int
+    count: int
     session: int
     revision: int | None
     kind: str
@@ -38,16 +40,18 @@ class _Listed(Struct):
     attempts: int
     version: int | None
     cursor: int | None
-    body: bytes | None
+    tenant: str
+    actor: str | None
+    cancelling: bool
 
 
 _SHORT_QUEUE = 10_000
 
-_listed = select(JOBS, OUTCOMES.c.body).select_from(results.WITH_OUTCOMES)
-_ONE = Query(_Listed, _listed.where(given(JOBS.c.id)))
+_listed = select(JOBS)
+_NAMED = Query(_Listed, _listed.where(stretches.NAMED))
 
 _feed = (
-    _listed.where(results.VISIBLE, JOBS.c.cursor > param("after"))
+    _listed.where(results.VISIBLE, reaching(JOBS.c.cursor, "start", given(JOBS.c.tenant)))
     .order_by(JOBS.c.cursor)
     .limit(param("limit"))
 )
@@ -55,7 +59,10 @@ _FEED = Query(_Listed, _feed)
 # The `+ 0` keeps the planner on the feed's index.
 _FEED_OF_SESSION = Query(_Listed, _feed.where(JOBS.c.session + 0 == param("session")))
 _LAST_CURSOR = Statement(
-    select(func.max(JOBS.c.cursor)).where(given(JOBS.c.tenant), JOBS.c.cursor.is_not(None))
+    select(JOBS.c.cursor + JOBS.c["count"] - 1)
+    .where(given(JOBS.c.tenant), JOBS.c.cursor.is_not(None))
+    .order_by(JOBS.c.cursor.desc())
+    .limit(1)
 )
 
 _own_sessions = select(SESSIONS.c.id).where(given(SESSIONS.c.tenant))
@@ -74,30 +81,60 @@ def _page(filters: Filters, narrowed: bool) -> Query[_Listed]:
 
 def describe(tx: Transaction, tenant: str, public_id: str) -> JobInfo:
     job = results.find(tx, tenant, public_id)
-    info = _info(tx, *tx.select(_ONE, id=job.id))
+    [info] = _infos(tx, stretches.named(tx, _NAMED, [job.id]))
     if job.status == "queued":
         info.waiting_for = reasons.waiting_for(tx, job)
     return info
 
 
+def tenant_of(tx: Transaction, public_id: str) -> str:
+    for job in results.jobs(tx, [job_number(public_id)]):
+        tenant = tx.need(Session, job.session).tenant
+        results.find(tx, tenant, public_id)
+        return tenant
+    raise no_such_job(public_id)
+
+
 def listing(tx: Transaction, tenant: str, request: ListJobs) -> Jobs:
+    return listing_among(tx, tenant, request, _few_unended(tx, tenant, request.status))
+
+
+def start_of(request: ListJobs) -> int:
+    """The page's jobs come before this position."""
+    after = selections.position("after", request.after) if request.after else NEVER
+    return min(after, selections.end_of(request))
+
+
+def listing_among(
+    tx: Transaction, tenant: str, request: ListJobs, candidates: list[int] | None
+) -> Jobs:
+    """With `candidates`, it reads only the rows that have those ids."""
     filters, values = selections.parse(tx, tenant, request)
-    candidates = _few_unended(tx, tenant, request.status)
-    before = _position(request.after) if request.after else NEVER
-    query = _page(filters, candidates is not None)
-    rows = tx.select(query, **values, candidates=candidates, before=before, limit=request.limit)
-    page = [_info(tx, row) for row in rows]
+    query, before = _page(filters, candidates is not None), start_of(request)
+    rows = stretches.newest(tx, query, request.limit, before, candidates=candidates, **values)
+    page = _infos(tx, rows)
     return Jobs(page, page[-1].id if len(page) == request.limit else None)
 
 
 def feed(tx: Transaction, tenant: str, request: ReadFeed) -> Jobs:
     """Cursors commit in order, so a reader that resumes from one misses nothing."""
-    after = _position(request.after) if request.after else 0
+    after = selections.position("after", request.after) if request.after else 0
     session = sessions.find(tx, tenant, request.session).id if request.session else None
     query = _FEED_OF_SESSION if session else _FEED
-    rows = tx.select(query, tenant=tenant, session=session, after=after, limit=request.limit)
+
+    def unseen(row: _Listed) -> range:
+        return range(row.id, row.id + row.count)[max(0, after + 1 - (row.cursor or 0)) :]
+
+    where = {"tenant": tenant, "session": session, "start": after + 1}
+    rows = stretches.page(tx, query, request.limit, unseen, **where)
     last = rows[-1].cursor if len(rows) == request.limit else tx.value(_LAST_CURSOR, tenant=tenant)
-    return Jobs([_info(tx, row) for row in rows], job_id(max(last or 0, after)))
+    return Jobs(_infos(tx, rows), job_id(max(last or 0, after)))
+
+
+def leased(tx: Transaction, tenant: str) -> list[int]:
+    """The jobs in the tenant's tasks. Some may have ended."""
+    tasks = tx.column(_LEASED, tenant=tenant)
+    return [number for jobs in tasks for number in unpack(list[int], jobs)]
 
 
 def _few_unended(tx: Transaction, tenant: str, status: Status | None) -> list[int] | None:
@@ -106,8 +143,7 @@ def _few_unended(tx: Transaction, tenant: str, status: Status | None) -> list[in
     An index would do as well, but every job would pay for it three times.
     """
     if status is Status.RUNNING:
-        leased = tx.column(_LEASED, tenant=tenant)
-        return [number for jobs in leased for number in unpack(list[int], jobs)]
+        return leased(tx, tenant)
     if status is not Status.QUEUED:
         return None
     if (row := tx.get(Tenant, tenant)) and row.waiting > _SHORT_QUEUE:
@@ -115,17 +151,12 @@ def _few_unended(tx: Transaction, tenant: str, status: Status | None) -> list[in
     return tx.column(_QUEUED, tenant=tenant)
 
 
-def _position(text: str) -> int:
-    try:
-        return job_number(text)
-    except NotFound:
-        raise InvalidInput(
-            f"after takes a cursor that an earlier reply gave; got {text!r}"
-        ) from None
+def _infos(tx: Transaction, rows: list[_Listed]) -> list[JobInfo]:
+    outcomes = OUTCOMES.read(tx, [row.id for row in rows if row.cursor])
+    return [_info(tx, row, outcomes.get(row.id)) for row in rows]
 
 
-def _info(tx: Transaction, row: _Listed) -> JobInfo:
-    outcome = unpack(Outcome, row.body) if row.body else None
+def _info(tx: Transaction, row: _Listed, outcome: Outcome | None) -> JobInfo:
     ran = outcome is not None and row.started_at is not None
     timings = None
     if row.started_at is not None:
@@ -152,4 +183,7 @@ def _info(tx: Transaction, row: _Listed) -> JobInfo:
         cursor=job_id(row.cursor) if row.cursor else None,
         tokens=outcome.tokens if outcome else 0,
         truncated=bool(outcome and outcome.truncated),
+        tenant=row.tenant,
+        submitted_by=actors.describe(tx, row.actor),
+        cancelling=bool(row.cancelling),
     )

@@ -3,15 +3,13 @@
 from sqlalchemy import select
 
 from graphmill_models.ids import job_id
-from graphmill_models.limits import size_text
 from graphmill_models.sql.tables import TASKS
-from graphmill_scheduler.db.rows import Job, Revision, Session
+from graphmill_scheduler.db.rows import Job, Revision, Session, Tenant
 from graphmill_scheduler.db.statements import Statement, given
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs import chains, queues, results
 from graphmill_scheduler.policy import deaths
-from graphmill_scheduler.policy.placement import Hardware
-from graphmill_scheduler.queries.workers import live
+from graphmill_scheduler.queries import fits
 from graphmill_scheduler.sessions import checkpoints, definitions, sessions
 from graphmill_scheduler.tenants import tenants
 
@@ -36,6 +34,7 @@ def waiting_for(tx: Transaction, job: Job) -> str:
         _unfit(tx, session, job)
         or _resting(tx, job)
         or _out_of_turn(tx, session, job)
+        or _at_cap(tx, session)
         or _no_slot(session, job)
     )
 
@@ -43,27 +42,9 @@ def waiting_for(tx: Transaction, job: Job) -> str:
 def _unfit(tx: Transaction, session: Session, job: Job) -> str | None:
     if job.kind not in ("run", "build", "op") and not (session.unsaved or session.queued > 1):
         return None
-    workers = live(tx, session.tenant)
-    if not workers and tenants.is_confined(tx, session.tenant):
-        return f"a worker dedicated to the confined tenant {session.tenant!r}: none is connected"
-    if not workers:
-        return "a worker: none is connected"
-    active = [Hardware(w.device, w.arch, w.memory) for w in workers if w.state == "active"]
-    if not active:
-        return "a worker: all are drained or draining"
-    device = sessions.setting(session, "device")
-    matching = [hardware.memory for hardware in active if hardware.matches(device)]
-    if not matching:
-        present = ", ".join(sorted({f"{h.device.partition(':')[0]} ({h.arch})" for h in active}))
-        return f"a worker with the device {device!r}: no worker fits, as the fleet has {present}"
     needed = definitions.of(tx, job.revision).memory if job.revision else 0
     needed = max(needed, checkpoints.replay_memory(tx, session))
-    if needed > max(matching):
-        return (
-            f"a worker with more memory: no worker fits, as the graph needs {size_text(needed)} "
-            f"and the largest budget is {size_text(max(matching))}"
-        )
-    return None
+    return fits.Fleet(tx).lacks(session.tenant, sessions.setting(session, "device"), needed)
 
 
 def _resting(tx: Transaction, job: Job) -> str | None:
@@ -95,6 +76,13 @@ def _name(barrier: Job) -> str:
         return _INTERNAL[barrier.kind]
     kind = "write" if barrier.kind == "run" else barrier.kind
     return f"the {kind} before it, job {job_id(barrier.id)}"
+
+
+def _at_cap(tx: Transaction, session: Session) -> str | None:
+    cap = tx.need(Tenant, session.tenant).max_devices
+    if cap and tenants.devices(tx).get(session.tenant, 0) >= cap:
+        return f"one of the tenant's devices, as it is capped at {cap:,}"
+    return None
 
 
 def _no_slot(session: Session, job: Job) -> str:

@@ -1,12 +1,16 @@
 """Read-only views of the whole fleet, or of one tenant. None grows with the number of jobs."""
 
+from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
 from sqlalchemy import (
     ColumnElement,
+    Double,
     asc,
+    case,
+    cast,
     desc,
     func,
     select,
@@ -26,9 +30,13 @@ from graphmill_models.sql.tables import (
     WORKERS,
 )
 from graphmill_scheduler.db.packing import unpack
-from graphmill_scheduler.db.statements import Statement, param
+from graphmill_scheduler.db.rows import Tenant
+from graphmill_scheduler.db.statements import Query, Statement, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.jobs.queues import READY
+from graphmill_scheduler.queries import fits
+from graphmill_scheduler.sessions import definitions
+from graphmill_scheduler.tenants import first_builds
 
 BUSIEST = 10
 UNTIMED_SECONDS = 0.01
@@ -42,7 +50,9 @@ TASKS_WITH_SESSIONS = TASKS.join(SESSIONS, SESSIONS.c.id == TASKS.c.session)
 
 def _seconds_a_job() -> ColumnElement[Any]:
     """The jobs at the two ends of a session's queue stand for all that are in it."""
-    queue = select(*JOBS.c["revision", "size"]).where(JOBS.c.session == SESSIONS.c.id, READY)
+    queue = select(*JOBS.c["revision", "size", "count"]).where(
+        JOBS.c.session == SESSIONS.c.id, READY
+    )
     ends = [
         queue.order_by(order(JOBS.c.priority), order(JOBS.c.id)).limit(8).correlate(SESSIONS)
         for order in (asc, desc)
@@ -53,13 +63,40 @@ def _seconds_a_job() -> ColumnElement[Any]:
         func.nullif(cost * sample.c.size, 0), func.nullif(cost, 0), UNTIMED_SECONDS
     )
     jobs = sample.outerjoin(REVISIONS, REVISIONS.c.id == sample.c.revision)
-    return select(func.avg(seconds)).select_from(jobs).scalar_subquery()
+    mean = func.sum(seconds * sample.c["count"]) / func.sum(cast(sample.c["count"], Double))
+    return select(mean).select_from(jobs).scalar_subquery()
 
 
-_BUSY_SESSIONS = Statement(
-    select(*SESSIONS.c["tenant", "name", "options", "paused", "queued", "running"])
-    .add_columns(_seconds_a_job())
-    .where(SESSIONS.c.queued + SESSIONS.c.running > 0, OF_TENANT)
+class _Busy(Struct):
+    id: int
+    tenant: str
+    name: str
+    options: bytes
+    paused: bool
+    queued: int
+    running: int
+    queued_builds: int
+    memory: int | None
+    """What the job whose turn it is needs."""
+    seconds_a_job: float | None
+
+
+_running = SESSIONS.c.running - first_builds.RUNNING
+_BUSY_SESSIONS = Query(
+    _Busy,
+    select(
+        *SESSIONS.c["id", "tenant", "name", "options", "paused"],
+        (SESSIONS.c.queued - first_builds.QUEUED).label("queued"),
+        _running.label("running"),
+        first_builds.QUEUED.label("queued_builds"),
+        case((SESSIONS.c.demand.is_not(None), SESSIONS.c.wants_memory)).label("memory"),
+        _seconds_a_job().label("seconds_a_job"),
+    ).where(SESSIONS.c.queued + SESSIONS.c.running > 0, OF_TENANT),
+)
+_PARKED = Statement(
+    select(*REVISIONS.c["session", "id", "pending"])
+    .join(SESSIONS, SESSIONS.c.id == REVISIONS.c.session)
+    .where(REVISIONS.c.parked, REVISIONS.c.pending > 0, SESSIONS.c.queued > 0, OF_TENANT)
 )
 _TASKS = Statement(
     select(TASKS.c.worker, SESSIONS.c.tenant, SESSIONS.c.name, REVISIONS.c.name)
@@ -68,10 +105,10 @@ _TASKS = Statement(
     .where(OF_TENANT)
     .order_by(TASKS.c.id)
 )
-_QUEUED_BY_TENANT = Statement(select(*TENANTS.c["name", "waiting"]).where(TENANTS.c.waiting > 0))
+_WAITING_TENANTS = Query(Tenant, select(TENANTS).where(TENANTS.c.waiting > 0))
 _RUNNING_BY_TENANT = Statement(
-    select(SESSIONS.c.tenant, func.sum(SESSIONS.c.running))
-    .where(SESSIONS.c.id.in_(select(TASKS.c.session)))
+    select(SESSIONS.c.tenant, func.sum(_running))
+    .where(SESSIONS.c.id.in_(select(TASKS.c.session)), SESSIONS.c.running > 0)
     .group_by(SESSIONS.c.tenant)
 )
 _WORKERS = Statement(select(*WORKERS.c["device", "state", "memory", "contexts"]))
@@ -105,13 +142,15 @@ class Survey(Struct):
 
 def depths(tx: Transaction) -> dict[str, tuple[int, int]]:
     """The queued and the running jobs of each tenant that has any."""
-    queued, running = dict(tx.tuples(_QUEUED_BY_TENANT)), dict(tx.tuples(_RUNNING_BY_TENANT))
+    queued = {t.name: first_builds.waiting_without(tx, t) for t in tx.select(_WAITING_TENANTS)}
+    running = dict(tx.tuples(_RUNNING_BY_TENANT))
     return {name: (queued.get(name, 0), int(running.get(name, 0))) for name in queued | running}
 
 
 def workload(tx: Transaction, tenant: str | None) -> Workload:
     loads = _loads(tx, tenant)
     loads.sort(key=lambda load: (load.paused, -load.waiting_seconds, load.tenant, load.session))
+    unfit = sorted((load for load in loads if load.unfit), key=lambda load: -load.unfit)
     return Workload(
         time=tx.now,
         queued=sum(load.queued for load in loads),
@@ -119,6 +158,8 @@ def workload(tx: Transaction, tenant: str | None) -> Workload:
         waiting_seconds=sum(load.waiting_seconds for load in loads if not load.paused),
         sessions=loads[:BUSIEST],
         tasks=_tasks(tx, tenant),
+        unfit=sum(load.unfit for load in unfit),
+        unfit_sessions=unfit[:BUSIEST],
     )
 
 
@@ -134,19 +175,32 @@ def fleet(tx: Transaction) -> Survey:
 
 
 def _loads(tx: Transaction, tenant: str | None) -> list[SessionLoad]:
-    rows = tx.tuples(_BUSY_SESSIONS, tenant=tenant)
-    return [
-        SessionLoad(
-            owner,
-            name,
-            _device(chosen),
-            bool(paused),
-            queued,
-            running,
-            waiting_seconds=queued * (each or UNTIMED_SECONDS),
-        )
-        for owner, name, chosen, paused, queued, running, each in rows
-    ]
+    hardware, loads = fits.Fleet(tx), []
+    parked = defaultdict(list)
+    for number, revision, pending in tx.tuples(_PARKED, tenant=tenant):
+        parked[number].append((definitions.of(tx, revision).memory, pending))
+    for row in tx.select(_BUSY_SESSIONS, tenant=tenant):
+        # A first build is no job to its user, but it is work for a device.
+        seconds = (row.queued + row.queued_builds) * (row.seconds_a_job or UNTIMED_SECONDS)
+        place = (row.tenant, row.name, _device(row.options), bool(row.paused))
+        load = SessionLoad(*place, row.queued, row.running, seconds)
+        if load.queued and not load.paused:
+            load.unfit, load.waiting_for = _unfit(hardware, load, row.memory, parked[row.id])
+        loads.append(load)
+    return loads
+
+
+def _unfit(
+    hardware: fits.Fleet, load: SessionLoad, memory: int | None, parked: list[tuple[int, int]]
+) -> tuple[int, str | None]:
+    """A job that fits no worker holds up its whole session, unless its graph has stepped aside."""
+    if reason := hardware.lacks(load.tenant, load.device, memory or 0):
+        return load.queued, reason
+    jobs = 0
+    for needed, pending in sorted(parked):
+        if lacking := hardware.lacks(load.tenant, load.device, needed):
+            jobs, reason = jobs + pending, lacking
+    return min(jobs, load.queued), reason
 
 
 def _tasks(tx: Transaction, tenant: str | None) -> list[TaskInfo]:

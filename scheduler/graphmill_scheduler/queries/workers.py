@@ -9,7 +9,7 @@ from graphmill_scheduler.db.packing import unpack
 from graphmill_scheduler.db.rows import Worker
 from graphmill_scheduler.db.statements import Query, Statement
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.policy.placement import may_serve
+from graphmill_scheduler.policy.demands import may_serve
 from graphmill_scheduler.queries.surveys import OF_TENANT, TASKS_WITH_SESSIONS
 from graphmill_scheduler.tenants import tenants
 
@@ -19,6 +19,9 @@ _TASK_COUNTS = Statement(
     .select_from(TASKS_WITH_SESSIONS)
     .where(OF_TENANT)
     .group_by(TASKS.c.worker)
+)
+_OLDEST_LEASES = Statement(
+    select(TASKS.c.worker, func.min(TASKS.c.leased_at)).group_by(TASKS.c.worker)
 )
 
 
@@ -35,6 +38,23 @@ def listing(tx: Transaction, tenant: str | None) -> Workers:
     """With a tenant, shows nothing of what the workers do for others."""
     busy = dict(tx.tuples(_TASK_COUNTS, tenant=tenant))
     return Workers([_info(row, tenant, busy.get(row.id, 0)) for row in live(tx, tenant)])
+
+
+def out_of_touch(
+    tx: Transaction, tenant: str | None, grace_seconds: float, lease_seconds: float
+) -> tuple[list[str], list[str]]:
+    """The workers that have fallen silent, and those that their tasks do not reach.
+
+    A task that heartbeats leave out for `grace_seconds` counts as a miss, and is leased anew. So
+    a lease that has outlived that has arrived, and a younger one on a worker with a miss may not.
+    """
+    oldest, silent, unreached = dict(tx.tuples(_OLDEST_LEASES)), [], []
+    for row in live(tx, tenant):
+        if tx.now - row.seen_at > max(lease_seconds / 2, grace_seconds):
+            silent.append(row.id)
+        elif row.misses and oldest.get(row.id, 0) > row.seen_at - 2 * grace_seconds:
+            unreached.append(row.id)
+    return silent, unreached
 
 
 def registrations(tx: Transaction) -> list[tuple[WorkerState, Registration]]:

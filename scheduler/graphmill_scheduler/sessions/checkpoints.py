@@ -1,9 +1,17 @@
 """The log of unsaved writes, and the checkpoints that cut it short."""
 
+from msgspec.structs import asdict
 from sqlalchemy import select
 
 from graphmill_models.api.protocol import LoggedWrite, Save
-from graphmill_models.api.variables import CheckpointInfo, Checkpoints, Values
+from graphmill_models.api.variables import (
+    CheckpointInfo,
+    Checkpoints,
+    ChooseVariables,
+    Details,
+    Metrics,
+    Values,
+)
 from graphmill_models.errors import InvalidInput
 from graphmill_models.sql.tables import LOG, MANIFESTS, SESSIONS
 from graphmill_scheduler.db.packing import pack, storable, unpack
@@ -11,14 +19,14 @@ from graphmill_scheduler.db.rows import Session, Worker
 from graphmill_scheduler.db.statements import Query, Statement, given, param
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.sessions import definitions, events, manifests, sessions, variables
-from graphmill_scheduler.sessions.manifests import Manifest
-from graphmill_scheduler.tenants import blobs, inline
+from graphmill_scheduler.sessions.manifests import Manifest, Remarks
+from graphmill_scheduler.tenants import actors, blobs, inline
 
 AUTOMATIC_KEPT = 3
 REPLAY_ATTEMPTS = 3
 
 _LOG = Statement(select(LOG.c.body).where(given(LOG.c.session)).order_by(LOG.c.job))
-_LOGGED_WRITE = Statement(select(LOG.c.job).where(given(LOG.c.session, LOG.c.job)))
+_STEPS_AFTER = Statement(select(LOG.c.steps).where(given(LOG.c.session, LOG.c.job)))
 _LOGGED_REVISIONS = Statement(select(LOG.c.revision).where(given(LOG.c.session)).distinct())
 _TRUNCATE = inline.dropping(LOG, given(LOG.c.session), LOG.c.job <= param("write_id"))
 _OVERDUE = Query(
@@ -33,7 +41,7 @@ _AUTOMATIC = Statement(
     .order_by(MANIFESTS.c.id.desc())
 )
 _CHECKPOINTS = Statement(
-    select(*MANIFESTS.c["name", "version", "automatic", "created_at", "size"])
+    select(*MANIFESTS.c["name", "version", "automatic", "created_at", "size", "remarks", "actor"])
     .where(given(MANIFESTS.c.session), MANIFESTS.c.name.is_not(None))
     .order_by(MANIFESTS.c.id)
 )
@@ -43,9 +51,11 @@ def append(tx: Transaction, session: Session, entry: LoggedWrite) -> None:
     """A writer has succeeded, and is now the session's last write."""
     number, body = tx.next_serial(), pack(entry)
     inline.charge(tx, session.tenant, len(body))
-    tx.put(
-        LOG, id=number, session=session.id, job=entry.work.id, revision=entry.revision, body=body
-    )
+    is_step = definitions.of(tx, entry.revision).training and not entry.work.flush
+    if is_step and session.steps is not None:
+        session.steps += 1
+    write = {"job": entry.work.id, "revision": entry.revision, "steps": session.steps}
+    tx.put(LOG, id=number, session=session.id, body=body, **write)
     blobs.keep(tx, session.tenant, number, entry.work.inputs.values())
     session.version += 1
     session.unsaved += 1
@@ -92,9 +102,8 @@ def save(tx: Transaction, worker: str, message: Save) -> bool:
         return False
     if message.saved_write_id == session.saved_write:
         return True
-    if session.home != worker or not tx.value(
-        _LOGGED_WRITE, session=session.id, job=message.saved_write_id
-    ):
+    logged = tx.column(_STEPS_AFTER, session=session.id, job=message.saved_write_id)
+    if session.home != worker or not logged:
         return False
     blobs.require(tx, session.tenant, Manifest(message.variables, message.trainers).blobs())
     old = manifests.current(tx, session)
@@ -102,6 +111,7 @@ def save(tx: Transaction, worker: str, message: Save) -> bool:
         _check_shapes(message, old)
     new = Manifest(old.variables | message.variables, old.trainers | message.trainers)
     truncate(tx, session, message.saved_write_id)
+    [session.saved_steps] = logged
     manifests.install(tx, session, new)
     keep_automatic(tx, session, new)
     tx.changed_sessions.add(session.id)
@@ -116,10 +126,18 @@ def _check_shapes(message: Save, old: Manifest) -> None:
 
 
 def keep(
-    tx: Transaction, session: Session, manifest: Manifest, name: str, automatic: bool = False
+    tx: Transaction,
+    session: Session,
+    manifest: Manifest,
+    name: str,
+    metrics: Metrics | None = None,
+    notes: str = "",
+    automatic: bool = False,
 ) -> None:
-    manifests.store(tx, session, manifest, name, automatic)
-    events.record(tx, session, "save", name, session.saved_version, {})
+    remarks = Remarks(session.saved_steps, metrics or {}, notes)
+    manifests.store(tx, session, manifest, name, automatic, remarks)
+    details = Details(tx.now, trained=remarks.step)
+    events.record(tx, session, "save", name, session.saved_version, {}, details)
 
 
 def keep_automatic(tx: Transaction, session: Session, manifest: Manifest) -> str:
@@ -144,7 +162,12 @@ def replay_failed(tx: Transaction, session: Session, reason: str) -> None:
 
 def listing(tx: Transaction, tenant: str, name: str) -> Checkpoints:
     rows = tx.tuples(_CHECKPOINTS, session=sessions.find(tx, tenant, name).id)
-    return Checkpoints([CheckpointInfo(name, n, v, bool(a), at, b) for n, v, a, at, b in rows])
+    found = []
+    for checkpoint, version, automatic, created_at, size, stored, actor in rows:
+        facts = (checkpoint, version, bool(automatic), created_at, size)
+        remarks = asdict(manifests.read_remarks(stored))
+        found.append(CheckpointInfo(name, *facts, **remarks, created_by=actors.describe(tx, actor)))
+    return Checkpoints(found)
 
 
 def values(tx: Transaction, tenant: str, name: str, checkpoint: str) -> Values:
@@ -152,3 +175,13 @@ def values(tx: Transaction, tenant: str, name: str, checkpoint: str) -> Values:
     saved = manifests.named(tx, session, checkpoint).variables
     known = variables.public(tx, session)
     return Values({name: saved[v.name] for name, v in known.items() if v.name in saved})
+
+
+def state_dict(
+    tx: Transaction, tenant: str, name: str, checkpoint: str, chosen: ChooseVariables
+) -> Values:
+    """Without the variables that were added after it."""
+    session = sessions.find(tx, tenant, name)
+    saved = manifests.named(tx, session, checkpoint).variables
+    names = variables.state_dict(tx, session, chosen.names, chosen.graph)
+    return Values({own: saved[variable] for own, variable in names.items() if variable in saved})

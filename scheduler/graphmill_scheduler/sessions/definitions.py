@@ -41,9 +41,10 @@ _UNNEEDED = Query(
 
 def add(tx: Transaction, session: Session, name: str, definition: Definition) -> int:
     """Gives the id of the new revision."""
-    number = tx.insert(Revision(tx.next_serial(), session.id, name)).id
+    number = tx.insert(Revision(tx.next_serial(), session.id, name, actor=tx.actor)).id
     tx.put(DEFINITIONS, revision=number, body=pack(definition))
     files = list(recipe.files.values()) if (recipe := definition.upload.recipe) else []
+    files += definition.upload.files.values()
     blobs.require_within(tx, session.tenant, files, limits.CODEC_FILE_BYTES)
     blobs.refer(tx, session.tenant, number, [definition.upload.graph, *files])
     return number
@@ -76,6 +77,10 @@ def of(tx: Transaction, revision: int) -> Definition:
         if len(tx.memo) > _REMEMBERED:
             tx.memo.popitem(last=False)
     return definition
+
+
+def generates(tx: Transaction, revision: int | None) -> bool:
+    return revision is not None and of(tx, revision).upload.generates
 
 
 def revision(tx: Transaction, number: int, reaches: Callable[[str], bool]) -> protocol.Revision:

@@ -5,6 +5,7 @@ from itertools import chain
 from msgspec import Struct
 from sqlalchemy import delete, select
 
+from graphmill_models.api.variables import Metrics
 from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.sql.tables import (
     MANIFESTS,
@@ -32,9 +33,18 @@ class Manifest(Struct, frozen=True):
         return names + ["optimiser state"] * any(value.blob == digest for value in states)
 
 
+class Remarks(Struct, frozen=True, omit_defaults=True):
+    """What a checkpoint says of itself."""
+
+    step: int | None = None
+    metrics: Metrics = {}
+    notes: str = ""
+
+
 _named = given(MANIFESTS.c.session, MANIFESTS.c.name)
 _BODY = Statement(select(MANIFESTS.c.body).where(given(MANIFESTS.c.id)))
 _NAMED_BODY = Statement(select(MANIFESTS.c.body).where(_named))
+_NAMED_REMARKS = Statement(select(MANIFESTS.c.remarks).where(_named))
 _NAMED_ID = Statement(select(MANIFESTS.c.id).where(_named))
 _DROP = Statement(delete(MANIFESTS).where(among(MANIFESTS.c.id, "ids")))
 
@@ -59,6 +69,7 @@ def store(
     manifest: Manifest,
     name: str | None = None,
     automatic: bool = False,
+    remarks: Remarks | None = None,
 ) -> int:
     number, sizes = tx.next_serial(), manifest.blobs()
     tx.put(
@@ -67,10 +78,12 @@ def store(
         session=session.id,
         name=name,
         automatic=automatic,
+        actor=tx.actor if name and not automatic else None,
         version=session.saved_version,
         size=sum(sizes.values()),
         created_at=tx.now,
         body=pack(manifest),
+        remarks=pack(remarks) if remarks else None,
     )
     blobs.refer(tx, session.tenant, number, sizes)
     return number
@@ -91,6 +104,14 @@ def named(tx: Transaction, session: Session, name: str) -> Manifest:
     if body is None:
         raise NotFound(f"the session {session.name!r} has no checkpoint named {name!r}")
     return unpack(Manifest, body)
+
+
+def remarks_of(tx: Transaction, session: Session, name: str) -> Remarks:
+    return read_remarks(tx.value(_NAMED_REMARKS, session=session.id, name=name))
+
+
+def read_remarks(stored: bytes | None) -> Remarks:
+    return unpack(Remarks, stored) if stored else Remarks()
 
 
 def intact(tx: Transaction, session: Session, manifest: Manifest) -> Manifest:

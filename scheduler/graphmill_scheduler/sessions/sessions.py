@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, select
 
 from graphmill_models import options
 from graphmill_models.api.sessions import ListSessions, OpenSession, SessionInfo, Sessions
@@ -13,10 +13,8 @@ from graphmill_models.options import SessionOptions
 from graphmill_models.sql.tables import (
     GRAPHS,
     RESIDENTS,
-    REVISIONS,
     SESSIONS,
     STREAMS,
-    TASKS,
 )
 from graphmill_scheduler.db.packing import pack, unpack
 from graphmill_scheduler.db.rows import Graph, Session
@@ -29,8 +27,8 @@ from graphmill_scheduler.db.statements import (
 )
 from graphmill_scheduler.db.transactions import Transaction
 from graphmill_scheduler.policy import globs
-from graphmill_scheduler.sessions import definitions
-from graphmill_scheduler.tenants import tenants
+from graphmill_scheduler.sessions import definitions, stops
+from graphmill_scheduler.tenants import actors, audit, first_builds, tenants
 
 _PAGE = Query(
     Session,
@@ -46,15 +44,6 @@ _stream = given(STREAMS.c.session, STREAMS.c.name)
 _STREAM = Statement(select(STREAMS.c.name).where(_stream))
 _OPEN_STREAM = insert_if_absent(STREAMS)
 _CLOSE_STREAM = Statement(delete(STREAMS).where(_stream))
-
-_FIRST_BUILDS = Statement(
-    select(func.count(REVISIONS.c.id)).where(given(REVISIONS.c.session), REVISIONS.c.building)
-)
-_RUNNING_FIRST_BUILDS = Statement(
-    select(func.count(TASKS.c.id)).where(
-        given(TASKS.c.session), TASKS.c.kind == "build", TASKS.c.barrier
-    )
-)
 
 
 def find(tx: Transaction, tenant: str, name: str) -> Session:
@@ -100,7 +89,7 @@ def setting(session: Session, name: str) -> Any:
 def create(tx: Transaction, tenant: str, name: str, chosen: SessionOptions) -> Session:
     tenants.ensure(tx, tenant)
     check_name("session", name)
-    return tx.insert(Session(tx.next_serial(), tenant, name, pack(chosen), tx.now))
+    return tx.insert(Session(tx.next_serial(), tenant, name, pack(chosen), tx.now, actor=tx.actor))
 
 
 def open(tx: Transaction, tenant: str, name: str, request: OpenSession) -> SessionInfo:
@@ -126,7 +115,11 @@ def listing(tx: Transaction, tenant: str, request: ListSessions) -> Sessions:
 
 def pause(tx: Transaction, tenant: str, name: str, paused: bool) -> SessionInfo:
     session = find(tx, tenant, name)
+    if paused != session.paused or (not paused and stops.reason_now(session)):
+        audit.record(tx, tenant, "session.pause" if paused else "session.resume", name)
     session.paused = paused
+    if not paused and session.state == "open":  # A closed one takes no steps, and keeps its reason.
+        stops.end(session, tx.serial)
     tx.changed_sessions.add(session.id)
     return _info(tx, session)
 
@@ -169,19 +162,10 @@ def has_stream(tx: Transaction, session: int, stream: str) -> bool:
     return tx.value(_STREAM, session=session, name=stream) is not None
 
 
-def _first_builds(tx: Transaction, session: Session) -> tuple[int, int]:
-    """How many are queued, and how many running. They are jobs that no user sees."""
-    if not session.queued and not session.running:
-        return 0, 0
-    both = tx.value(_FIRST_BUILDS, session=session.id)
-    running = tx.value(_RUNNING_FIRST_BUILDS, session=session.id)
-    return both - running, running
-
-
 def _info(tx: Transaction, session: Session) -> SessionInfo:
     assert session.name is not None
     assert session.state != "deleted"
-    builds_queued, builds_running = _first_builds(tx, session)
+    builds_queued, builds_running = first_builds.of_session(tx, session)
     return SessionInfo(
         name=session.name,
         tenant=session.tenant,
@@ -197,4 +181,7 @@ def _info(tx: Transaction, session: Session) -> SessionInfo:
         drift=session.drift,
         broken=session.broken,
         dump=unpack(Dump, session.dump) if session.dump else None,
+        stopped=stops.reason_now(session),
+        steps=session.steps,
+        created_by=actors.describe(tx, session.actor),
     )

@@ -53,7 +53,7 @@ def listing(tx: Transaction, tenant: str, name: str) -> Variables:
         declared = v.declared
         modified = saved[v.name].blob != v.origin or bool(v.written and is_busy)
         state = (v.layout, v.resident_dtype, v.changes, v.version, v.origin, modified)
-        return VariableInfo(declared.shape, declared.dtype, *state)
+        return VariableInfo(declared.shape, declared.dtype, *state, declared.nbytes)
 
     return Variables({name: info(v) for name, v in public(tx, session).items()})
 
@@ -104,6 +104,7 @@ def mark_written(tx: Transaction, session: Session, names: list[str]) -> None:
 def format_changes(tx: Transaction, session: Session, graph: Graph) -> dict[str, Format]:
     """What a build of the graph would change now."""
     definition, known = definitions.of(tx, graph.revision), of(tx, session)
+    trained_with = _trained_with(tx, session) if definition.upload.packable else set()
     uses = {}
     for declared in definition.upload.variables:
         variable = known[definition.bindings[declared.name]]
@@ -114,9 +115,16 @@ def format_changes(tx: Transaction, session: Session, graph: Graph) -> dict[str,
             declared.name in definition.upload.convolution_weights,
             variable.written,
             definition.upload.lowers(declared),
+            definition.upload.packable.get(declared.name),
+            variable.name in trained_with,
         )
     limit = sessions.setting(session, "max_format_changes")
     return formats.changes(uses, definition.options, limit)
+
+
+def _trained_with(tx: Transaction, session: Session) -> set[str]:
+    held = (definitions.of(tx, graph.revision) for graph in sessions.graphs_of(tx, session))
+    return {name for each in held if each.training for name in each.bindings.values()}
 
 
 def change_formats(tx: Transaction, session: Session, changes: dict[str, Format]) -> None:

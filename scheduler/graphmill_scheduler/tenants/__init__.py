@@ -1,1 +1,1 @@
-"""What a tenant owns apart from its sessions: limits, tokens, blobs, builds and chores."""
+"""What a tenant owns apart from its sessions: limits, tokens, blobs, chores and its accounts."""

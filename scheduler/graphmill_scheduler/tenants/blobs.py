@@ -18,6 +18,7 @@ from graphmill_models.sql.tables import (
     REFS,
 )
 from graphmill_models.tensors import Digest, Tensor, blob_sizes
+from graphmill_scheduler.db.rows import Tenant
 from graphmill_scheduler.db.statements import (
     Query,
     Statement,
@@ -53,6 +54,12 @@ _STORED = Query(Blob, select(BLOBS).where(_by_digest))
 _STORED_AMONG = Query(Blob, select(BLOBS).where(_by_digests))
 _IS_NEEDED = Statement(select(REFS.c.owner).where(given(REFS.c.tenant, REFS.c.digest)).limit(1))
 _AT = Query(Blob, select(BLOBS).where(_here))
+_of_tenant = select(BLOBS.c.location).where(given(BLOBS.c.tenant)).limit(param("limit"))
+_READY_OF_TENANT = Statement(_of_tenant.where(BLOBS.c.ready))
+_is_dismissed = and_(BLOBS.c.size == 0, BLOBS.c.location.startswith("incoming/"))
+_ARRIVING_OF_TENANT = Statement(
+    _of_tenant.where(BLOBS.c.due.is_not(None), ~BLOBS.c.ready, ~_is_dismissed)
+)
 _SIZES = Statement(select(*BLOBS.c["digest", "size"]).where(_by_digests))
 _DUE = Statement(
     select(BLOBS.c.location, and_(BLOBS.c.ready, _is_referred_to))
@@ -140,7 +147,7 @@ def dismiss(tx: Transaction, tenant: str, location: str) -> None:
     Its row stays until it is due, so that whatever its URL is yet used for is collected too.
     """
     if blob := expected(tx, tenant, location):
-        tenants.ensure(tx, tenant).stored_bytes -= blob.size
+        tx.need(Tenant, tenant).stored_bytes -= blob.size
         tx.run(_EMPTY, location=location)
         tx.effects.garbage.append(location)
 
@@ -178,8 +185,20 @@ def confirm(tx: Transaction, location: str, replaces: str | None = None) -> bool
 def discard(tx: Transaction, location: str) -> None:
     """Drops a failed upload or a damaged blob. References stay, so a new upload heals them."""
     for tenant, size in tx.tuples(_DISCARD, location=location):
-        tenants.ensure(tx, tenant).stored_bytes -= size
+        tx.need(Tenant, tenant).stored_bytes -= size
         tx.effects.garbage.append(location)
+
+
+def discard_all(tx: Transaction, tenant: str, limit: int) -> int:
+    """Drops up to so many of a tenant's blobs and uploads, needed or not, and says how many."""
+    found = tx.column(_ARRIVING_OF_TENANT, tenant=tenant, limit=limit)
+    found += tx.column(_READY_OF_TENANT, tenant=tenant, limit=limit - len(found))
+    for location in found:
+        if location.startswith("incoming/"):
+            dismiss(tx, tenant, location)
+        else:
+            discard(tx, location)
+    return len(found)
 
 
 def require(tx: Transaction, tenant: str, sizes: Mapping[Digest, int]) -> None:

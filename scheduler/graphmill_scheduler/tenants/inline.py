@@ -1,7 +1,7 @@
 """The bytes that a tenant keeps in SQL: inputs, notes, results, drafts, logged writes, summaries.
 
 They share `max_bytes` with its blobs. Whoever writes such a body charges it, and whoever deletes
-one does so through `drop`, which learns the size from the delete itself.
+one learns the size from the delete itself, as `drop` does.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Table, delete, func, select
 
 from graphmill_models.errors import Overloaded
 from graphmill_models.limits import size_text
-from graphmill_models.sql.tables import JOBS, SESSIONS
+from graphmill_models.sql.tables import SESSIONS
 from graphmill_scheduler.db.rows import Tenant
 from graphmill_scheduler.db.statements import Statement
 from graphmill_scheduler.db.transactions import Transaction
@@ -42,9 +42,9 @@ def charge_each(tx: Transaction, sizes: Iterable[tuple[str, int]]) -> None:
 
 
 def dropping(table: Table, *conditions: ColumnElement[bool]) -> Statement:
-    """For `drop`. The job or session that the rows belong to must still exist."""
-    owners, owner = (SESSIONS, table.c.session) if "session" in table.c else (JOBS, table.c.job)
-    tenant = select(owners.c.tenant).where(owners.c.id == owner).correlate(table).scalar_subquery()
+    """For `drop`. The session that the rows belong to must still exist."""
+    owner = select(SESSIONS.c.tenant).where(SESSIONS.c.id == table.c.session)
+    tenant = owner.correlate(table).scalar_subquery()
     returned = (*table.primary_key, tenant, func.length(table.c.body))
     return Statement(delete(table).where(*conditions).returning(*returned))
 

@@ -1,47 +1,80 @@
-"""Tenants, their limits, and the tokens that name them."""
+"""Tenants, and their limits."""
 
-import hashlib
-import secrets
-from typing import Any
+from msgspec.structs import asdict
+from sqlalchemy import func, or_, select
 
-from msgspec.structs import asdict, replace
-from sqlalchemy import delete, select
-
-from graphmill_models.api.fleet import CreateToken, SetTenant, TenantInfo, TokenInfo
-from graphmill_models.errors import InvalidInput, NotFound
+from graphmill_models.api.fleet import SetTenant, TenantInfo
+from graphmill_models.errors import Conflict
 from graphmill_models.ids import check_name
-from graphmill_models.sql.tables import (
-    TENANTS,
-    TOKENS,
-)
+from graphmill_models.sql.tables import SESSIONS, TASKS, TENANTS, WORKERS
 from graphmill_scheduler.db.rows import Tenant
-from graphmill_scheduler.db.statements import Query, Statement, given
+from graphmill_scheduler.db.statements import Query, Statement
 from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.tenants import audit, first_builds
 
-_TENANTS = Query(Tenant, select(TENANTS).order_by(TENANTS.c.name))
+_TENANTS = Query(
+    Tenant, select(TENANTS).where(TENANTS.c.state != "deleted").order_by(TENANTS.c.name)
+)
 _CONFINED = Statement(select(TENANTS.c.name).where(TENANTS.c.confined))
 
-_tokens = select(*TOKENS.c["id", "tenant", "role", "label", "created_at", "dedicated"])
-_TOKENS = Statement(_tokens.order_by(TOKENS.c.created_at))
-_TOKEN = Statement(_tokens.where(given(TOKENS.c.hash)))
-_ANY_TOKEN = Statement(select(TOKENS.c.id).limit(1))
-_REVOKE = Statement(delete(TOKENS).where(given(TOKENS.c.id)))
+_DEVICES = Statement(
+    select(SESSIONS.c.tenant, func.count(TASKS.c.worker.distinct()))
+    .where(SESSIONS.c.id == TASKS.c.session, WORKERS.c.id == TASKS.c.worker)
+    .where(WORKERS.c.tenant.is_(None), WORKERS.c.state == "active")
+    .where(or_(TASKS.c.kind != "checkpoint", TASKS.c.alone))
+    .group_by(SESSIONS.c.tenant)
+)
+_unended = SESSIONS.c.queued + SESSIONS.c.running
+_JOBS = Statement(
+    select(SESSIONS.c.tenant, func.sum(_unended - first_builds.QUEUED - first_builds.RUNNING))
+    .where(_unended > 0)
+    .group_by(SESSIONS.c.tenant)
+)
 
 
 def ensure(tx: Transaction, name: str) -> Tenant:
-    return tx.get(Tenant, name) or tx.insert(Tenant(check_name("tenant", name)))
+    """For whatever is about to add to it. A tenant exists once something names it."""
+    tenant = tx.get(Tenant, name) or tx.insert(Tenant(check_name("tenant", name)))
+    if tenant.state == "deleting":
+        raise Conflict(f"the tenant {name!r} is being deleted")
+    if tenant.state == "deleted":
+        raise Conflict(
+            f"the tenant {name!r} was deleted; `graphmill tenants set {name}` makes a new one"
+        )
+    return tenant
+
+
+def establish(tx: Transaction, name: str) -> Tenant:
+    """For an operator's own act, which alone may give a deleted tenant's name to a new one."""
+    if (old := tx.get(Tenant, name)) and old.state == "deleted":
+        for field, value in asdict(Tenant(name)).items():
+            setattr(old, field, value)
+    return ensure(tx, name)
 
 
 def configure(tx: Transaction, name: str, request: SetTenant) -> TenantInfo:
-    tenant = ensure(tx, name)
-    for field in request.__struct_fields__:
-        if (value := getattr(request, field)) is not None:
-            setattr(tenant, field, value)
-    return _describe(tenant)
+    tenant, changes = establish(tx, name), []
+    for field, asked in asdict(request).items():
+        old, new = getattr(tenant, field), None if asked == "any" else asked
+        if asked is not None and new != old:
+            setattr(tenant, field, new)
+            changes.append(f"{field} {_in_words(field, old)} -> {_in_words(field, new)}")
+    if changes:
+        audit.record(tx, name, "tenant.set", target=name, detail=", ".join(changes))
+    return _describe(tx, [tenant])[0]
 
 
 def listing(tx: Transaction) -> list[TenantInfo]:
-    return [_describe(tenant) for tenant in tx.select(_TENANTS)]
+    return _describe(tx, tx.select(_TENANTS))
+
+
+def names(tx: Transaction) -> list[str]:
+    return [tenant.name for tenant in tx.select(_TENANTS)]
+
+
+def devices(tx: Transaction) -> dict[str, int]:
+    """What counts against a cap: the active shared workers on which each tenant has a slot."""
+    return dict(tx.tuples(_DEVICES))
 
 
 def confined(tx: Transaction) -> list[str]:
@@ -53,44 +86,19 @@ def is_confined(tx: Transaction, name: str) -> bool:
     return bool(tenant and tenant.confined)
 
 
-def create_token(tx: Transaction, request: CreateToken) -> TokenInfo:
-    if request.dedicated and request.role != "worker":
-        raise InvalidInput(f"only a worker's token can be dedicated; got the role {request.role}")
-    ensure(tx, request.tenant)
-    token_id, secret = secrets.token_hex(6), "gm_" + secrets.token_urlsafe(32)
-    row = {"id": token_id, "created_at": tx.now, **asdict(request)}
-    tx.put(TOKENS, **row, hash=_hash(secret))
-    return TokenInfo(**row, secret=secret)
+def _in_words(field: str, value: object) -> str:
+    if field == "confined":
+        return "yes" if value else "no"
+    return "any" if value is None else str(value)
 
 
-def find_token(tx: Transaction, secret: str) -> TokenInfo | None:
-    rows = tx.tuples(_TOKEN, hash=_hash(secret))
-    return _token(*rows[0]) if rows else None
+def _describe(tx: Transaction, found: list[Tenant]) -> list[TenantInfo]:
+    in_use, jobs = devices(tx), dict(tx.tuples(_JOBS))
+    return [_info(tx, t, in_use.get(t.name, 0), int(jobs.get(t.name, 0))) for t in found]
 
 
-def tokens(tx: Transaction) -> list[TokenInfo]:
-    return [_token(*row) for row in tx.tuples(_TOKENS)]
-
-
-def any_token(tx: Transaction) -> bool:
-    return tx.value(_ANY_TOKEN) is not None
-
-
-def revoke_token(tx: Transaction, token_id: str) -> None:
-    if not tx.run(_REVOKE, id=token_id):
-        raise NotFound("no token has that id; `graphmill tokens` lists them")
-
-
-def _token(*row: Any) -> TokenInfo:
-    *columns, dedicated = row
-    return replace(TokenInfo(*columns), dedicated=bool(dedicated))
-
-
-def _hash(secret: str) -> str:
-    # A secret is 256 random bits, so a fast hash without salt gives nothing away.
-    return hashlib.sha256(secret.encode()).hexdigest()
-
-
-def _describe(tenant: Tenant) -> TenantInfo:
-    info = TenantInfo(*(getattr(tenant, field) for field in TenantInfo.__struct_fields__))
-    return replace(info, confined=bool(tenant.confined))  # SQLite gives 0 or 1.
+def _info(tx: Transaction, tenant: Tenant, devices: int, jobs: int) -> TenantInfo:
+    fields = {key: value for key, value in asdict(tenant).items() if hasattr(TenantInfo, key)}
+    fields["confined"] = bool(tenant.confined)  # SQLite gives 0 or 1.
+    fields["waiting"] = first_builds.waiting_without(tx, tenant)
+    return TenantInfo(**fields, devices=devices, jobs=jobs)

@@ -50,6 +50,18 @@ def test_a_model_that_treats_one_row_apart_keeps_its_examples_path():
         from_two_rows(torch.ones(1, 2))
 
 
+def test_a_row_that_differs_only_beside_several_may_come_alone():
+    def body(_, x, y):
+        return x * (2 if y.shape[0] == 1 and x.shape[0] > 1 else 1) + y.sum()
+
+    model, rows = Function(body), {0: Dim.AUTO}
+    example = torch.ones(3, 2), torch.ones(3, 2)
+    built = Built(convert(model, example=example, dynamic_shapes=(rows, rows)))
+    assert_matches(built, model, torch.randn(1, 2), torch.randn(1, 2))
+    with pytest.raises(InvalidInput):
+        built(torch.ones(3, 2), torch.ones(1, 2))
+
+
 def test_starred_keywords_are_dynamic_and_a_decoders_cache_is_off():
     class Model(nn.Module):
         def forward(self, use_cache=True, **extra):

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from graphmill.bulk.cells import notations_of
-from graphmill.files.images import ImageFiles
 from graphmill.files.inputs import check_paths, open_input
+from graphmill.files.media import MediaFiles
 from graphmill.files.snapshots import InputChanged
 from graphmill.files.writers import Destination
 from graphmill_models.errors import InvalidInput
@@ -74,13 +74,13 @@ def test_images_of_several_places_keep_their_paths():
     save(dict.fromkeys(["cats/_1.png", "dogs/_1.png", "x.jpg"], ""))
     table = read("dogs", "x.jpg", "cats")
     paths = [str(table.folder / row["path"]) for row in values(table)]
-    assert (paths, table.of_images) == (["dogs/_1.png", "x.jpg", "cats/_1.png"], True)
+    assert (paths, table.of_media) == (["dogs/_1.png", "x.jpg", "cats/_1.png"], True)
 
 
 def test_relative_paths_in_tables_of_several_folders_are_refused():
     save({"a/in.csv": "path\nx.png\n", "b/in.csv": "path\nx.png\n"})
     with pytest.raises(InvalidInput, match="several folders"):
-        ImageFiles(read("a", "b").folder, ["x.png"])
+        MediaFiles(read("a", "b").folder, ["x.png"])
 
 
 def test_json_shards_may_have_other_keys():

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from graphmill.files import arrays, snapshots
-from graphmill.files.images import ImageFiles
+from graphmill.files.media import MediaFiles
 from graphmill.files.readers import open_source
 from graphmill.files.snapshots import InputChanged
 
@@ -80,10 +80,10 @@ def test_folder_keeps_its_rows_and_notices_a_replaced_image(tmp_path):
         (tmp_path / name).write_text("old")
     with open_source(str(tmp_path)) as source:
         table = source.read()
-    files = ImageFiles(tmp_path, names := ["b.png", "c.png"])
+    files = MediaFiles(tmp_path, names := ["b.png", "c.png"])
     (tmp_path / "a.png").touch()
     assert [row.values["path"] for row in table.rows()] == names
-    assert ImageFiles(tmp_path, names).digest() == files.digest()
+    assert MediaFiles(tmp_path, names).digest() == files.digest()
     with pytest.raises(InputChanged, match=r"c\.png changed"), files.unchanged("c.png") as path:
         path.write_text("newer")
-    assert ImageFiles(tmp_path, names).digest() != files.digest()
+    assert MediaFiles(tmp_path, names).digest() != files.digest()

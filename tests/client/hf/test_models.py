@@ -263,10 +263,10 @@ def test_changed_folder_is_exported_again(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "for text generation .* use an LLM server"),
+        ({"architectures": ["BartForConditionalGeneration"]}, "not T5's or Whisper's"),
         ({"architectures": ["BertForMaskedLM"]}, "for fill-mask"),
         ({"architectures": ["ViTModel"], "image_size": 224}, "which of its outputs"),
-        ({"architectures": ["WhisperForConditionalGeneration"]}, "for speech recognition"),
+        ({"architectures": ["Wav2Vec2ForCTC"]}, "for speech recognition"),
         ({"architectures": ["BertModel"]}, "no pooling of its own"),
         ({"auto_map": {"AutoConfig": "mine.Config"}}, "Python code of its own"),
         ({"architectures": ["LEDForSequenceClassification"], "is_encoder_decoder": True}, "LED"),

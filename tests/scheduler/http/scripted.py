@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from graphmill_models import tensors
-from graphmill_models.api import protocol
+from graphmill_models.api import protocol, stacks
 from graphmill_models.api.basics import Empty
 from graphmill_models.broker.addresses import queue_name
 from graphmill_models.errors import NotFound
@@ -130,6 +130,8 @@ class EchoWorker:
             path.unlink()
             with suppress(NotFound):
                 tasks += [self.call(protocol.GET_TASK, Empty(), task=id) for id in arguments[:1]]
+        for task in tasks:
+            task.jobs = stacks.spread(task.jobs)
         return tasks
 
     def finish(self, task):

@@ -3,7 +3,6 @@ import re
 import pytest
 
 import graphmill
-from graphmill.cli.screen import Screen
 from graphmill_scheduler.http.endpoints import ENDPOINTS
 from tests.scheduler.http.scripted import OWNER, User, open_fleet, session_of
 
@@ -69,18 +68,6 @@ def test_an_operators_commands_act_in_the_tenant_that_the_environment_names(
     assert user.ok("GET", "/v1/sessions/theirs")["paused"]
 
 
-def test_top_shows_a_tenants_backlog_to_operators_alone(served, owner, user, tenant):
-    def screen(token):
-        with graphmill.connect(served.url, token) as client:
-            return "\n".join(line.plain for line in Screen(client).lines())
-
-    graph = user.add_echo()
-    user.ok("POST", session_of(graph) + "/pause")
-    user.ok("POST", graph + "/jobs", {"items": [{"inputs": {"x": [1]}}] * 50})
-    assert tenant in screen(OWNER)
-    assert tenant not in screen(owner.invite("client").token)
-
-
 def test_a_tenant_is_told_of_anothers_things_what_it_is_told_of_none(owner, user, tenant):
     stranger = owner.invite("client", f"not-{tenant}")
     mine = stranger.add_echo("uint8")
@@ -89,6 +76,9 @@ def test_a_tenant_is_told_of_anothers_things_what_it_is_told_of_none(owner, user
     probes = [
         ("GET", "/v1/sessions/{session}", None),
         ("GET", "/v1/sessions/{session}/graphs/echo", None),
+        ("GET", "/v1/sessions/{session}/size", None),
+        ("GET", "/v1/audit?session={session}", None),
+        ("GET", "/v1/usage?session={session}", None),
         ("DELETE", "/v1/sessions/{session}", None),
         ("GET", "/v2/models/{session}.echo", None),
         ("GET", "/v1/jobs?session={session}", None),

@@ -122,6 +122,7 @@ def test_a_stranger_reaches_nothing_of_a_task_by_any_route(
         protocol.GET_TASK: (Empty(), NotFound),
         protocol.GET_STATE: (protocol.ReadState(), NotFound),
         protocol.REPORT: (failed, refused),
+        protocol.PROGRESS: (protocol.Progress(1, failed), NotFound),
         protocol.SAVE: (protocol.Save(task.session, 0, {}, {}), refused),
         protocol.GET_REVISION: (Empty(), NotFound),
         protocol.GET_BUILD: (Compiled(tenant), Unauthorized),

@@ -2,12 +2,14 @@
 
 import asyncio
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from graphmill_models import tensors
 from graphmill_models.api.jobs import Item, ReadFeed, Submit
+from graphmill_models.api.protocol import Outcome
 from graphmill_models.api.sessions import AddGraph, OpenSession
 from graphmill_models.errors import Conflict, NotFound
 from graphmill_models.graph import graphs
@@ -17,7 +19,8 @@ from graphmill_models.tensors import Tensor
 from graphmill_scheduler.commands import deletion
 from graphmill_scheduler.commands import graphs as stored_graphs
 from graphmill_scheduler.db.database import Database
-from graphmill_scheduler.jobs import cancellations, retention, submissions
+from graphmill_scheduler.db.rows import Ending
+from graphmill_scheduler.jobs import cancellations, endings, results, retention, submissions
 from graphmill_scheduler.pipeline import waiters as waiters_module
 from graphmill_scheduler.pipeline.commits import Commits
 from graphmill_scheduler.pipeline.notices import Notices
@@ -35,7 +38,6 @@ FOREVER = 3600
 def no_rereads(monkeypatch):
     monkeypatch.setattr(waiters_module, "REREAD_SECONDS", FOREVER)
     monkeypatch.setattr(waiters_module, "IDLE_REREAD_SECONDS", FOREVER)
-    monkeypatch.setattr(waiters_module, "TRUST_SECONDS", FOREVER)
 
 
 @pytest.fixture
@@ -54,13 +56,15 @@ class Counted(Database):
 
 
 @asynccontextmanager
-async def scheduler(url):
+async def scheduler(url, hears_of_admissions=False):
+    """By default, as if every job had been admitted before it started."""
     with (
         closing(Counted(url)) as database,
         closing(Commits(database, lambda effects: None)) as commits,
     ):
         waiters = Waiters(commits)
-        commits.listeners.append(waiters.on_commit)
+        unheard = {} if hears_of_admissions else {"admitted": []}
+        commits.listeners.append(lambda effects: waiters.on_commit(replace(effects, **unheard)))
         with closing(Notices(database, waiters.on_notice)):
             async with asyncio.timeout(60):
                 yield database, commits, waiters
@@ -112,10 +116,9 @@ def test_writes_that_arrive_together_share_a_commit_and_fail_apart(url):
 
 def test_jobs_just_accepted_are_awaited_with_no_read(url):
     async def scenario():
-        async with scheduler(url) as (database, commits, waiters):
+        async with scheduler(url, hears_of_admissions=True) as (database, commits, waiters):
             ids = await commits.write(submit, 3)
             numbers, reads = list(map(job_number, ids)), database.reads
-            waiters.expect("t", numbers)
             await commits.write(cancellations.cancel, "t", ids[2])
             every = asyncio.create_task(waiters.results("t", numbers, FOREVER))
             first = asyncio.create_task(waiters.results("t", numbers[:2], FOREVER, "any"))
@@ -202,5 +205,26 @@ def test_ends_expiries_and_deletions_elsewhere_cost_a_poll_no_read(url):
 
             await commits.write(cancellations.cancel, "t", waiting)
             assert [job.id for job in (await feed).jobs] == [r.id for r in await poll] == [waiting]
+
+    asyncio.run(scenario())
+
+
+def test_any_part_of_a_stack_is_served_from_memory_in_the_order_asked(url):
+    def end_as_a_stack(tx, first):
+        outputs = {"y": Tensor("uint8", (1,), bytes(range(6)))}
+        outcome = Outcome(first, "succeeded", outputs, count=6)
+        endings.end(tx, [Ending(results.job(tx, first), outcome)])
+
+    async def scenario():
+        async with scheduler(url, hears_of_admissions=True) as (database, commits, waiters):
+            numbers = list(map(job_number, await commits.write(submit, 6)))
+            waiting = asyncio.create_task(waiters.stacks("t", numbers[1:5], FOREVER))
+            await commits.write(end_as_a_stack, numbers[0])
+            reads, [stack] = database.reads, await waiting
+            assert (job_number(stack.id), stack.outputs["y"].data) == (numbers[1], b"\1\2\3\4")
+            found = await waiters.results("t", [numbers[at] for at in (5, 0, 0, 1)], 0)
+            assert [one.outputs["y"].data for one in found] == [b"\5", b"\0", b"\0", b"\1"]
+            assert database.reads == reads
+            assert await commits.read(results.fetch, "t", [one.id for one in found]) == found
 
     asyncio.run(scenario())

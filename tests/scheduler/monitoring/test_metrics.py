@@ -52,7 +52,8 @@ def test_metrics_follow_jobs_from_an_empty_fleet_to_their_ends(scheduler, owner)
     jobs = [owner.submit(graph) for _ in range(4)]
     owner.ok("POST", f"/v1/jobs/{jobs.pop()}/cancel")
     waiting = Metrics(owner)
-    assert waiting("jobs", state="queued") >= 3
+    assert waiting("jobs", state="queued") == waiting("unfit_jobs") == 3
+    assert waiting("broker_up") == waiting("blobs_up") == 1
     assert waiting("waiting_device_seconds", device="any") > 0
     assert waiting("workers", device="cpu", state="active") == 0
 

@@ -50,6 +50,23 @@ def test_history_keeps_tenants_apart_and_sums_them_for_the_fleet():
     assert recorder.history("a").samples[0].p99 < 2 < 80 < recorder.history(None).samples[0].p99
 
 
+def test_the_recent_window_weighs_every_job_of_the_last_minute_and_no_earlier_one():
+    tallies = Tallies()
+    recorder = history.Recorder(tallies)
+    for jobs in (ended(500, waited=5, ran=0.4), ended(waited=0, ran=0.036) + ended(error="no")):
+        tallies.on_commit(Effects(jobs))
+        recorder.record(0.0, 2.0, {})
+    recent = recorder.history("default").recent
+    assert (recent.seconds, recent.succeeded, recent.failed) == (4, 501, 1)
+    assert recent.p50 == recent.p99 == pytest.approx(5.4)
+    assert recorder.history("stranger").recent.p50 is None
+
+    for _ in range(29):
+        recorder.record(0.0, 2.0, {})
+    recent = recorder.history(None).recent
+    assert (recent.seconds, recent.succeeded, recent.p50) == (60, 1, pytest.approx(0.036, abs=1e-5))
+
+
 def test_history_forgets_its_oldest_samples():
     recorder = history.Recorder(Tallies())
     for moment in range(history.KEPT + 5):

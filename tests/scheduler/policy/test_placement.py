@@ -3,15 +3,15 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphmill_scheduler.policy.placement import (
+from graphmill_scheduler.policy.demands import (
     SLOTS,
     Demand,
     Hardware,
     Share,
     Snapshot,
     WorkerLoad,
-    place,
 )
+from graphmill_scheduler.policy.placement import place
 from tests.mutations import seeded
 
 CPU, GPU = Hardware("cpu", "x86_64", 10**10), Hardware("cuda", "sm_90", 10**11)
@@ -122,3 +122,33 @@ def test_no_assignment_breaks_a_constraint_and_no_idle_fleet_leaves_work_waiting
     idle = [WorkerLoad(load.worker, load.hardware) for load in loads]
     fitting = any(load.hardware.fits(demand) for load in idle for demand in demands)
     assert bool(placed(demands, idle, residents=residents)) == fitting
+
+
+@seeded(300)
+@given(st.data())
+def test_a_cap_is_never_passed_and_never_leaves_an_idle_tenant_waiting(data):
+    names, own = list("uvwxyz"), Hardware("cpu", "x86_64", 10**10, "a")
+    kinds = st.sampled_from([CPU, GPU, own])
+    loads = [data.draw(st.builds(WorkerLoad, st.just(n), kinds, st.integers(0, 2))) for n in names]
+    shared = {load.worker for load in loads if load.hardware is not own}
+    held = {w.worker for w in loads if w.tasks and w.worker in shared and data.draw(st.booleans())}
+    demands = [
+        Demand(
+            session,
+            "a",
+            tasks=data.draw(st.integers(1, 6)),
+            device=data.draw(st.sampled_from(["any", "cuda", "sm_80"])),
+            memory=data.draw(st.sampled_from([0, 6 * 10**9])),
+            home=data.draw(st.sampled_from([None, None, "gone", *names])),
+            near=data.draw(st.sampled_from([None, *names])),
+            alone=data.draw(st.booleans()),
+        )
+        for session in range(data.draw(st.integers(1, 5)))
+    ]
+    shares = {"a": Share(0, 1, max_devices=(most := data.draw(st.integers(1, 3))))}
+    used = {a.worker for a in place(Snapshot(demands, loads, shares, {}, {"a": held}))} & shared
+    assert len(used) <= most
+    assert used <= held or len(used | held) <= most
+
+    idle = [WorkerLoad(load.worker, load.hardware) for load in loads]
+    assert bool(placed(demands, idle, shares)) == bool(placed(demands, idle))

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from graphmill_scheduler.db.database import Database
+from graphmill_scheduler.db.transactions import Transaction
 from tests.scheduler.store.stage import Stage
 
 
@@ -40,3 +41,10 @@ def database(database_url):
 @pytest.fixture
 def stage(database):
     return Stage(database).open()
+
+
+@pytest.fixture
+def statements(monkeypatch):
+    noted, run = [], Transaction._send
+    monkeypatch.setattr(Transaction, "_send", lambda *args: noted.append(args[1]) or run(*args))
+    return noted

@@ -1,13 +1,16 @@
 """The store on a real database, with a clock that the test moves and workers that it plays."""
 
+import copy
 import itertools
 import struct
 import sys
 
+from msgspec import structs
 from sqlalchemy import text
 
 import graphmill_scheduler.app
-from graphmill_models.api import protocol
+from graphmill_models.api import protocol, stacks
+from graphmill_models.api.fleet import CreateToken
 from graphmill_models.api.jobs import Item, Submit, SubmitBuild
 from graphmill_models.api.protocol import Farewell, Heartbeat, Outcome, Registration, Report, Save
 from graphmill_models.api.sessions import AddGraph, OpenSession
@@ -19,14 +22,17 @@ from graphmill_models.graph.signatures import Port, Signature, Size
 from graphmill_models.options import GraphOptions, JobOptions, SessionOptions
 from graphmill_models.tensors import Tensor, digest
 from graphmill_scheduler.commands import commands, graphs
+from graphmill_scheduler.db.rows import Worker
 from graphmill_scheduler.db.statements import Statement
-from graphmill_scheduler.fleet import reports, tasks, workers
+from graphmill_scheduler.fleet import heartbeats, reports, tasks, workers
+from graphmill_scheduler.fleet.heartbeats import Heard
+from graphmill_scheduler.fleet.reports import Delivery
 from graphmill_scheduler.jobs import drafts, results, submissions
 from graphmill_scheduler.pipeline import sweeps
-from graphmill_scheduler.pipeline.commits import Pipeline
+from graphmill_scheduler.pipeline.commits import Joinable, Pipeline
 from graphmill_scheduler.queries import jobs
 from graphmill_scheduler.sessions import checkpoints, sessions, variables
-from graphmill_scheduler.tenants import blobs, chores
+from graphmill_scheduler.tenants import blobs, chores, tokens
 
 SIGNATURE = Signature(
     [Port("x", "float32", ("rows",))],
@@ -77,30 +83,56 @@ def named_statements():
     }
 
 
+def deliver(tx, worker, task, report):
+    """`Stage.commit` joins these, as the route does."""
+    return _deliver_all(tx, [(worker, task, report)])[0]
+
+
+def _deliver_all(tx, sent):
+    tenants = {name: row.tenant for name, *_ in sent if (row := tx.get(Worker, name))}
+    return reports.accept(tx, [Delivery(name, tenants.get(name), *rest) for name, *rest in sent])
+
+
 class Stage:
     def __init__(self, database, tenant="default", session="s"):
         self.database, self.tenant, self.session = database, tenant, session
-        self.now = 2e9
+        self.now, self.actor = 2e9, None
         self.leases, self.ended, self.garbage = [], [], []
         self._names = itertools.count()
+
+    def invite(self, label, **terms):
+        """The same stage, as the holder of a new token uses it. Its clock is its own from now."""
+        token = self.write(tokens.create, CreateToken(tenant=self.tenant, label=label, **terms))
+        holder = copy.copy(self)
+        holder.actor, holder.secret = token.id, token.secret
+        return holder
 
     def _timed(self, function, args):
         def operation(tx):
             tx.now = self.now
-            return function(tx, *args)
+            return tx.acting_as(self.actor, function, *args)
 
         return operation
 
     def commit(self, *requests):
         """Each is a function and its arguments. Gives their replies, or what they raised."""
         replies = []
-        changes = [self._timed(function, args) for function, *args in requests]
+        changes = [
+            Joinable("reports", lambda tx, sent: self._timed(_deliver_all, [sent])(tx), args)
+            if function is deliver
+            else self._timed(function, args)
+            for function, *args in requests
+        ]
         Pipeline(self.database, self._publish).commit(changes, lambda got, _: replies.extend(got))
         return replies
 
     def _publish(self, effects):
         self.leases += effects.leases
-        self.ended += effects.ended
+        self.ended += [
+            structs.replace(ended, number=int(result.id, 16), result=result)
+            for ended in effects.ended
+            for result in stacks.spread([ended.result])
+        ]
         self.garbage += effects.garbage
 
     def write(self, function, *args):
@@ -117,7 +149,7 @@ class Stage:
 
     def inline_bytes(self):
         """What the tenant is charged for bodies in SQL, having checked it against all of them."""
-        of_jobs = "JOIN jobs ON jobs.id = job"
+        of_jobs = "JOIN jobs ON job BETWEEN jobs.id AND jobs.id + jobs.count - 1"
         of_sessions = "JOIN sessions ON sessions.id = session"
         bodies = [
             "note)) FROM jobs",
@@ -217,19 +249,26 @@ class Stage:
 
     def beat(self, worker, in_hand=(), contexts=(), leaving=False):
         beat = Heartbeat(list(in_hand), list(contexts), leaving=leaving)
-        return self.write(workers.heartbeat, worker, beat, GRACE)
+        dedicated_to = self.read(workers.find, worker).tenant
+        [quiet] = self.read(heartbeats.answer_quiet, [Heard(worker, dedicated_to, beat)], GRACE)
+        if quiet is None:
+            return self.write(heartbeats.accept, worker, beat, GRACE)
+        self.write(heartbeats.mark, {worker: quiet[1]})
+        return quiet[0]
 
     def kill(self, worker, crashed=True, holder=None):
-        self.leases = [lease for lease in self.leases if lease.worker != worker]
+        self.leases[:] = [lease for lease in self.leases if lease.worker != worker]
         self.write(workers.farewell, worker, Farewell(crashed, "signal 9", holder))
 
     def take(self, at=0):
         """The next message on the broker, as its worker and its task."""
         lease = self.leases.pop(at)
-        return lease.worker, self.read(tasks.fetch, lease.worker, lease.task)
+        task = self.read(tasks.fetch, lease.worker, lease.task)
+        return lease.worker, structs.replace(task, jobs=stacks.spread(task.jobs))
 
     def report(self, worker, task, report):
-        return self.write(reports.accept, worker, task.id, report)
+        stacked = structs.replace(report, outcomes=stacks.of_outcomes(report.outcomes))
+        return self.write(deliver, worker, task.id, stacked)
 
     def finish(self, worker, task, written=(), seconds=0.1, loading=0.0):
         """Every job succeeds, and gives back its input. A checkpoint saves `w` as its version."""

@@ -8,19 +8,11 @@ from graphmill_models.api.protocol import Context, ContextKey
 from graphmill_models.errors import Error
 from graphmill_models.options import JobOptions
 from graphmill_scheduler.commands import deletion
-from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.jobs import cancellations, groups, retention, submissions
+from graphmill_scheduler.jobs import cancellations, groups, retention, selections, submissions
 from graphmill_scheduler.pipeline import sweeps, turns
 from graphmill_scheduler.sessions import sessions
 from graphmill_scheduler.tenants import tenants
 from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
-
-
-@pytest.fixture
-def statements(monkeypatch):
-    noted, run = [], Transaction._send
-    monkeypatch.setattr(Transaction, "_send", lambda *args: noted.append(args[1]) or run(*args))
-    return noted
 
 
 def flood(stage, graph, count, group=None, **options):
@@ -68,10 +60,10 @@ def test_an_urgent_job_hastens_its_whole_stream_at_once(stage, statements):
 
 
 def test_a_cancellation_reads_past_ended_jobs_a_page_at_a_time(stage, monkeypatch):
-    monkeypatch.setattr(cancellations, "_READ_PER_COMMIT", 10)
+    monkeypatch.setattr(selections, "_READ_PER_COMMIT", 10)
     stage.add("g")
     wanted = flood(stage, "g", 3, tags=("old",))
-    spared = flood(stage, "g", 25)
+    spared = [stage.submit("g") for _ in range(25)]
     chosen = Selection(tags=["old"])
     counts = pages(stage, lambda tx, at: cancellations.cancel_some(tx, "default", chosen, at))
     assert counts == [0, 0, 3]

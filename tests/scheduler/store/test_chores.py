@@ -34,7 +34,8 @@ def small_allowance(stage, monkeypatch):
 
 
 def flood(stage, graph="g", x=None, **options):
-    request = Submit([Item({"x": x or floats(1.0)})] * MANY, JobOptions(**options))
+    """With a note, so that each has a row of its own."""
+    request = Submit([Item({"x": x or floats(1.0)}, note=b"n")] * MANY, JobOptions(**options))
     return stage.change(submissions.submit, graph, request)
 
 

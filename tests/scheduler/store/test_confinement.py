@@ -9,7 +9,7 @@ from graphmill_models.api.fleet import SetTenant
 from graphmill_models.api.protocol import Context, ContextKey, Registration, Save
 from graphmill_models.errors import InvalidInput, Overloaded
 from graphmill_scheduler.fleet import confinement, tasks, workers
-from graphmill_scheduler.policy.placement import Hardware
+from graphmill_scheduler.policy.demands import Hardware
 from graphmill_scheduler.sessions import checkpoints
 from tests.scheduler.store.stage import TRAINING, ids_of
 

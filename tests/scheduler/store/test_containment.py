@@ -12,13 +12,13 @@ from graphmill_models.jobs import Call
 from graphmill_models.tensors import Output
 from graphmill_scheduler.commands import deletion
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.fleet import leases, reports
+from graphmill_scheduler.fleet import leases
 from graphmill_scheduler.jobs import submissions
 from graphmill_scheduler.pipeline import fronts
 from graphmill_scheduler.policy import deaths
 from graphmill_scheduler.queries.workers import listing as list_workers
 from graphmill_scheduler.sessions import checkpoints, sessions
-from tests.scheduler.store.stage import TRAINING, Stage, floats, ids_of
+from tests.scheduler.store.stage import TRAINING, Stage, deliver, floats, ids_of
 
 
 def break_for(monkeypatch, module, name, session):
@@ -120,7 +120,7 @@ def test_a_report_that_shares_a_commit_with_its_sessions_deletion_is_refused(sta
     def together(tx):
         tx.need(leases.Task, task.id)  # As a heartbeat does.
         deletion.delete_session(tx, "default", "s")
-        return reports.accept(tx, worker, task.id, report)
+        return deliver(tx, worker, task.id, report)
 
     assert stage.write(together) is False
     assert stage.read(list_workers, None).workers[0].tasks == 0
@@ -215,7 +215,7 @@ def test_a_report_that_finds_the_disk_full_lets_a_deletion_beside_it_through(sta
     job = stage.submit("g")
     worker, task = stage.take()
     monkeypatch.setattr(Transaction, "check_disk", full)
-    report = (reports.accept, worker, task.id, Report([]))
+    report = (deliver, worker, task.id, Report([]))
     refusal, _ = stage.commit(report, (deletion.delete_session, stage.tenant, "other"))
     assert isinstance(refusal, StorageFull)
     assert stage.sql("SELECT name FROM sessions WHERE state = 'open'") == [("s",)]

@@ -233,5 +233,5 @@ def test_a_deleted_session_leaves_no_row_and_no_blob(stage, monkeypatch):
     stage.sweep()
     stage.sweep(after=blobs.LINGER_SECONDS)
     left = {t for t in metadata.tables if stage.sql(f"SELECT count(*) FROM {t}") != [(0,)]}
-    assert left == {"clock", "tenants", "workers"}
+    assert left == {"clock", "tenants", "usage", "workers"}
     assert stage.sql("SELECT waiting, stored_bytes, inline_bytes FROM tenants") == [(0, 0, 0)]

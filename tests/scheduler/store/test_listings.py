@@ -57,7 +57,7 @@ def test_listing_a_rare_status_passes_no_succeeded_job(after_500_jobs, status):
 
 
 def test_a_reply_reads_no_result_past_its_limit(stage, monkeypatch):
-    monkeypatch.setattr(results, "REPLY_BYTES", 2500)
+    monkeypatch.setattr(results, "REPLY_BYTES", 2900)  # Two notes, and the outcomes' shared row.
     stage.add("read")
     ids = stage.change(submissions.submit, "read", Submit([Item(note=bytes(1000), error="e")] * 9))
     assert [result.id for result in stage.read(results.fetch, "default", ids)] == ids[:3]

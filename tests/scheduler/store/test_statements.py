@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 
 from graphmill_models.errors import Conflict, Error
 from graphmill_models.sql.tables import SESSIONS, TENANTS
-from graphmill_scheduler.db.rows import Session, Tenant
+from graphmill_scheduler.db.rows import File, Session, Tenant
 from graphmill_scheduler.db.statements import Query, Statement, among
 from graphmill_scheduler.tenants import tenants
 from tests.scheduler.store.stage import named_statements, plain
@@ -101,3 +101,19 @@ def test_a_refusal_undoes_its_own_changes_however_many_were_written(stage, write
     _, refusal, seen = stage.commit([earlier], [refused], [later])
     assert (type(refusal), seen) == (Conflict, (2, None, "s"))
     assert stage.sql("SELECT name, weight FROM tenants") == [("default", 2)]
+
+
+def test_a_refusal_keeps_earlier_requests_new_rows_and_takes_its_own_out_of_every_list(stage):
+    def add(tx, name, refused):
+        tx.owned(File, "tenant", "default")
+        if not refused:
+            tx.past_refusing()
+        tx.insert(File(tx.next_serial(), "default", name, "batch", "", 0))
+        if refused:
+            raise Conflict("no")
+
+    def names(tx):
+        return [file.name for file in tx.owned(File, "tenant", "default")]
+
+    *_, seen = stage.commit((add, "a", False), (add, "b", True), (add, "c", False), [names])
+    assert seen == stage.write(names) == stage.read(names) == ["a", "c"]

@@ -9,30 +9,41 @@ from pathlib import Path
 
 import msgspec.inspect
 
-from graphmill_models.api.protocol import Context, LoggedWrite, Outcome, Registration, Work
+from graphmill_models.api.protocol import Context, LoggedWrite, Outcome, Piece, Registration, Work
+from graphmill_models.api.variables import Details, Evaluation
 from graphmill_models.jobs import Dump
 from graphmill_models.options import SessionOptions
 from graphmill_scheduler.commands.commands import Queued
+from graphmill_scheduler.jobs.batches import BatchRecord
 from graphmill_scheduler.jobs.pins import Pin
 from graphmill_scheduler.pipeline.sweeps import AnyChore
 from graphmill_scheduler.policy.definitions import Definition
-from graphmill_scheduler.policy.placement import Demand
-from graphmill_scheduler.sessions.manifests import Manifest
+from graphmill_scheduler.policy.demands import Demand
+from graphmill_scheduler.policy.speeds import Speed
+from graphmill_scheduler.sessions.manifests import Manifest, Remarks
+from graphmill_scheduler.sessions.stops import Stop
 
 RELEASED = Path(__file__).with_name("stored_formats.json")
 STORED = (
     AnyChore,
+    BatchRecord,
     Context,
     Definition,
     Demand,
+    Details,
     Dump,
+    Evaluation,
     LoggedWrite,
     Manifest,
     Outcome,
+    Piece,
     Pin,
     Queued,
     Registration,
+    Remarks,
     SessionOptions,
+    Speed,
+    Stop,
     Work,
 )
 

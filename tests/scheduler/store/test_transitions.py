@@ -37,7 +37,7 @@ def test_a_stale_copy_of_a_job_changes_no_status_and_no_count(stage):
     stage.join()
     stage.finish(*stage.take())
     before = stage.state()
-    with pytest.raises(IllegalTransition, match="0 of 1 jobs"):
+    with pytest.raises(IllegalTransition, match="0 of 1 rows"):
         stage.write(transitions.end, [Ending.cancelled(stale)])
     assert (stage.statuses(job), stage.state()) == (["running"], before)
 

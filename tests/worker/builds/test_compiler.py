@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from collections import Counter
 from functools import partial
 
 import psutil
@@ -26,6 +27,9 @@ from graphmill_worker.inductor.packages import _arguments, _trace
 from tests.exported import Built, Function
 from tests.services import require, wait_until
 from tests.worker.hardware import DEVICES, make_device
+from tests.worker.harness import exported
+from tests.worker.packed import add_packed, arguments, build_of
+from tests.worker.packed import session as session
 
 
 class Model(nn.Module):
@@ -71,6 +75,9 @@ class Worker:
         module = build_module(built.graph, device.target)
         module.register_forward_pre_hook(lambda *_: self.eager_calls.append(1))
         options = {"tenant": "t", "precision": None, "mode": "always", "max_batch": None}
+        self.room = 0
+        """For CUDA graphs, which would replay eager runs unseen, and add to the counters."""
+        options["room"] = lambda: self.room
         self.tiers = Tiers(module, self.compiler, graph=built.graph, **options)
 
     def run(self, rows=3, variables=None):
@@ -158,6 +165,52 @@ def test_a_second_worker_loads_the_shared_build_and_compiles_nothing(compiled, b
     second.run_until("tier_swaps", "tier_rejections", "compiles")
     assert second.compiler.counters == {"build_cache_loads": 1, "tier_swaps": 1}
     assert second.run()
+
+
+@pytest.mark.slow
+def test_a_compiled_build_is_recorded_on_a_device_that_records(compiled, built):
+    first, shelf = compiled
+    if first.device.recorder is None:
+        pytest.skip("only a GPU records runs")
+    worker = Worker(built, first.device, shelf)
+    worker.run_until("tier_swaps")
+    worker.room = 1 << 30
+    worker.run_until("cuda_graph_swaps", "cuda_graph_rejections")
+    assert worker.run()
+
+
+@pytest.mark.slow
+def test_compiled_code_takes_packed_weights_and_sees_new_values(session, monkeypatch):
+    require(shutil.which("g++"), "g++")
+    # At its usual priority, other tests would starve the compile.
+    monkeypatch.setattr(session.executor._compiler, "_niceness", 0)
+
+    def body(self, x):
+        hidden = (self.norm(self.conv(x)) + x).relu().mean(2).reshape(-1, 6, 4)
+        hidden = nn.functional.gelu(self.wide(hidden)).sum(1)
+        return torch.addmm(self.out.bias, hidden, self.table)
+
+    layers = {"conv": nn.Conv2d(4, 4, 3, padding=1), "norm": nn.BatchNorm2d(4)}
+    layers |= {"wide": nn.Linear(4, 6), "out": nn.Linear(1, 2)}
+    model, x = (
+        Function(body, {"table": torch.randn(6, 2)}, **layers).eval(),
+        torch.randn(3, 4, 6, 6),
+    )
+    session.store.share_build = lambda *_: None
+    graph, counters = add_packed(session, exported(model, x), compile="always"), Counter()
+
+    def is_decided():
+        graph.run(x)
+        counters.update(session.executor.counters())
+        return counters.keys() & {"tier_swaps", "tier_rejections", "compile_failures"}
+
+    assert wait_until(is_decided, timeout=280) == {"tier_swaps"}
+    assert sum(tensor.is_mkldnn for tensor in arguments(graph)) == 3
+    session.assign(**{"norm.running_var": model.norm.running_var.mul_(3)})
+    graph.run(x)
+    build_of(graph).module.register_forward_pre_hook(lambda *_: pytest.fail("it ran eagerly"))
+    x[1, 1, 1, 1] = torch.nan
+    torch.testing.assert_close(graph.run(x), model(x), equal_nan=True)
 
 
 @pytest.mark.slow

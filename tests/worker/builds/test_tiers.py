@@ -1,6 +1,7 @@
 """When tiers are ordered, tried and kept, with stand-ins for what takes long to make."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -49,7 +50,8 @@ class Rig:
     def __init__(self, built, clock, mode="auto", seconds=1.0, recorder=None):
         self.built, self.clock, self.variables = built, clock, [*built.variables.values()]
         self.device, self.counters, self.orders, self.cached = CpuDevice(), Counter(), [], None
-        self.device.recorder = recorder
+        self.device.recorder, self.device.return_memory = recorder, Mock()
+        self.budget = 10_000
         self.eager = Way(built.module, clock, seconds)
         count = len(self.variables)
         self.tiers = Tiers(
@@ -60,6 +62,7 @@ class Rig:
             precision=None,
             mode=mode,
             max_batch=32,
+            room=lambda: self.budget - self.tiers.nbytes,
         )
 
     def order(self, tenant, request, *, only_cached):
@@ -249,6 +252,26 @@ def test_a_recording_that_is_no_faster_or_is_wrong_is_dropped(built, clock, seco
     rig, made = recording_rig(built, clock, seconds, error)
     rig.run(40)
     assert (len(made), rig.tiers.nbytes, rig.counters) == (1, 0, {"cuda_graph_rejections": 1})
+    rig.device.return_memory.assert_called_once()
+
+
+def test_a_recording_that_does_not_fit_is_not_made_again_until_there_is_room(built, clock):
+    rig, made = recording_rig(built, clock, seconds=0.0002)
+    rig.budget = 99
+    rig.run(100)
+    assert (len(made), rig.tiers.nbytes) == (1, 0)
+    rig.device.return_memory.assert_called_once()
+    rig.budget = 100
+    rig.run(10)
+    assert (len(made), rig.tiers.nbytes, rig.counters["cuda_graph_swaps"]) == (2, 100, 1)
+
+
+def test_a_recording_that_keeps_being_freed_is_made_ever_more_rarely(built, clock):
+    rig, made = recording_rig(built, clock, seconds=0.0002)
+    for _ in range(30):
+        rig.run(10)
+        rig.tiers.free_recordings()
+    assert len(made) == rig.counters["cuda_graph_evictions"] == 5
 
 
 def test_long_batches_are_not_recorded_and_recordings_are_bounded(built, clock, monkeypatch):

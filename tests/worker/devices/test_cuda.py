@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 
 from graphmill_worker.builds import recordings
 from graphmill_worker.devices import cuda
@@ -65,6 +66,14 @@ def test_convolutions_keep_float32_precision(device):
     torch.testing.assert_close(got, torch.conv2d(x, weight), rtol=1e-4, atol=2e-3)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_in_bf16_does_not_go_to_cudnn(device, masked):
+    x = torch.randn(2, 4, 200, 64, dtype=torch.bfloat16, device=device.target)
+    mask = torch.ones(2, 1, 200, 200, dtype=torch.bool, device=device.target) if masked else None
+    chosen = SDPBackend(torch._fused_sdp_choice(x, x, x, mask))
+    assert chosen != SDPBackend.CUDNN_ATTENTION
+
+
 def _many_small_kernels(variables, inputs):
     (x,) = inputs
     for _ in range(50):
@@ -84,7 +93,7 @@ def test_a_cuda_graph_sees_new_inputs_and_writes_and_keeps_earlier_outputs(devic
 
 def test_repeated_small_batches_are_tried_as_a_cuda_graph_and_stay_right(device):
     counters, weight = Counter(), torch.randn(16, 16, device=device.target) / 4
-    tier = recordings.Recordings(device, device.recorder, counters)
+    tier = recordings.Recordings(device, device.recorder, counters, lambda: 1 << 30)
     for _ in range(30):
         inputs = [torch.randn(4, 16, device=device.target)]
         got = tier.run(_many_small_kernels, [weight], inputs)
@@ -112,6 +121,22 @@ def test_a_broken_capture_leaves_random_numbers_and_freed_memory_as_they_were(de
     test_memory_goes_back_to_the_driver(device)
 
 
+def test_a_broken_capture_leaves_no_pool_behind(device):
+    def allocates_and_waits(_, inputs):
+        large = inputs[0].new_zeros(64 << 20)
+        device.synchronize()
+        return (large,)
+
+    x = torch.ones(4, device=device.target)
+    device.return_memory()
+    before = torch.cuda.memory_reserved()
+    for _ in range(3):
+        with pytest.raises(RuntimeError):
+            device.recorder(allocates_and_waits, [], [x])
+    device.return_memory()
+    assert torch.cuda.memory_reserved() < before + (64 << 20)
+
+
 def test_a_cuda_graph_outlives_another_and_the_return_of_its_memory(device):
     weight, x = torch.randn(8192, 16, device=device.target), torch.randn(8, 8192)
     x = device.copy_in(x)
@@ -134,10 +159,10 @@ try:
     except RuntimeError as error:
         device.check(error)
 except DevicePoisoned as poisoned:
-    print(poisoned, flush=True)
+    print(poisoned.culprit, poisoned, flush=True)
 """
 
 
 def test_a_failed_assertion_in_a_kernel_poisons_the_device():
     ran = subprocess.run([sys.executable, "-c", _BAD_INDEX], capture_output=True, text=True)
-    assert "the GPU's context is lost" in ran.stdout
+    assert "job the GPU's context is lost" in ran.stdout

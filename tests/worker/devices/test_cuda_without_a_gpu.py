@@ -2,10 +2,12 @@
 
 from collections import deque
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from graphmill.convert import convert
@@ -13,6 +15,7 @@ from graphmill_models.jobs import Call, Dump
 from graphmill_worker.debug.inspections import Inspection
 from graphmill_worker.devices import cuda
 from graphmill_worker.devices.cpu import CpuDevice
+from graphmill_worker.devices.cuda import choose_kernels
 from graphmill_worker.devices.interface import DevicePoisoned
 from graphmill_worker.graphs.modules import build_module
 from graphmill_worker.ops.manager import SingleOps
@@ -20,6 +23,7 @@ from tests.exported import Function
 from tests.worker.hardware import make_events
 
 GPU = torch.device("cuda", 0)
+WITHOUT_PLANS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class FakeGpu(CpuDevice):
@@ -78,7 +82,7 @@ class LazyStream(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.pending = deque()
-        self.lost = False
+        self.lost = None
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -106,7 +110,9 @@ class LazyEvent:
 
     def synchronize(self):
         if self.stream and self.stream.lost:
-            raise RuntimeError("CUDA error: device-side assert triggered\nand advice")
+            raise RuntimeError(
+                f"CUDA error: {self.stream.lost}\nand advice on device-side assertions"
+            )
         while self.stream and any(item is self for item in self.stream.pending):
             if not isinstance(copy := self.stream.pending.popleft(), LazyEvent):
                 copy[0].copy_(copy[1])
@@ -116,9 +122,9 @@ class LazyEvent:
 def stream(monkeypatch):
     stream = LazyStream()
     monkeypatch.setattr(cuda, "STAGING_BYTES", 64)
-    monkeypatch.setattr(cuda, "use_exact_kernels", lambda: None)
+    monkeypatch.setattr(cuda, "choose_kernels", lambda: None)
+    monkeypatch.setattr(cuda, "_try_kernels", lambda target: None)
     for name, stand_in in {
-        "is_available": lambda: True,
         "get_device_capability": lambda: (9, 0),
         "mem_get_info": lambda: (400, 1000),
         "Stream": lambda priority: stream,
@@ -146,10 +152,28 @@ def test_an_upload_keeps_channels_last(stream):
     assert torch.equal(placed, weight)
 
 
-def test_only_an_error_that_comes_again_poisons_the_device(stream):
-    device, error = cuda.CudaDevice(), RuntimeError("CUDA error: invalid argument")
+def test_attention_is_left_to_the_kernels_that_need_no_plan_for_each_shape(monkeypatch):
+    monkeypatch.setattr(torch.backends, "cudnn", SimpleNamespace())
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *WITHOUT_PLANS]):
+        choose_kernels()
+        assert _cur_sdpa_kernel_backends() == WITHOUT_PLANS
+
+
+@pytest.mark.parametrize(
+    ("words", "culprit"),
+    [
+        ("device-side assert triggered", "job"),
+        ("uncorrectable ECC error encountered", "hardware"),
+        ("uncorrectable NVLink error detected during the execution", "hardware"),
+        ("an illegal memory access was encountered", "unknown"),
+        ("unspecified launch failure", "unknown"),
+    ],
+)
+def test_only_an_error_that_comes_again_poisons_the_device(stream, words, culprit):
+    device, error = cuda.CudaDevice(), RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
     assert (device.arch, device.memory_bytes, device.default_budget) == ("sm_90", 1000, 300)
     device.check(error)
-    stream.lost = True
-    with pytest.raises(DevicePoisoned, match=r"device-side assert triggered$"):
+    stream.lost = words
+    with pytest.raises(DevicePoisoned, match=f"{words}$") as lost:
         device.check(error)
+    assert lost.value.culprit == culprit

@@ -4,6 +4,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.testing import assert_close
 
-from graphmill_models.api.protocol import ContextKey, Work
+from graphmill_models.api.protocol import ContextKey, LoggedWrite, Work
 from graphmill_models.ids import job_id
 from graphmill_models.jobs import Call, Dump
 from graphmill_models.limits import KIB
@@ -30,9 +31,13 @@ GOOD, BAD = torch.tensor([1]), torch.tensor([99])
 class Fragile(CpuDevice):
     """As a GPU is lost to an index out of range."""
 
+    def __init__(self, culprit="job"):
+        super().__init__()
+        self.culprit = culprit
+
     def check(self, error):
         if isinstance(error, IndexError):
-            raise DevicePoisoned("device-side assert")
+            raise DevicePoisoned("its context is lost", self.culprit)
 
 
 @cache
@@ -139,6 +144,47 @@ def test_a_poisoned_device_blames_only_what_was_running(store, options, expected
     with pytest.raises(DevicePoisoned):
         graph.submit(GOOD)
     assert session.report.outcomes == []
+
+
+@pytest.mark.parametrize("options", [{}, {"writes": True}])
+@pytest.mark.parametrize(
+    ("culprit", "expected", "lost"),
+    [
+        ("unknown", ["succeeded", "suspect"], "its context is lost"),
+        ("hardware", ["succeeded"], None),
+    ],
+)
+def test_only_a_failed_assertion_fails_the_running_job(store, options, culprit, expected, lost):
+    session = store.session(store.executor(device=Fragile(culprit)))
+    with pytest.raises(DevicePoisoned):
+        session.add(lookup(), **options).submit(GOOD, BAD, GOOD)
+    report = session.report
+    assert (statuses(report), report.lost) == (expected, lost)
+    assert report.handed_back == (culprit == "hardware")
+
+
+@pytest.mark.parametrize("culprit", ["hardware", "unknown"])
+def test_a_hardware_fault_in_a_replay_does_not_count_against_the_session(store, session, culprit):
+    graph = session.add(lookup(), optimizer={"name": "SGD"})
+    session.state.log.append(LoggedWrite(graph.revision, work := graph.work(BAD), ""))
+    session.state.last_write_id = work.id
+    session.executor = store.executor(device=Fragile(culprit))
+    with pytest.raises(DevicePoisoned):
+        graph.submit(GOOD)
+    assert session.report.outcomes == []
+    assert (
+        session.report.handed_back == (not session.report.replay_error) == (culprit == "hardware")
+    )
+
+
+def test_a_device_that_is_lost_under_a_checkpoint_ends_the_worker(store):
+    session = store.session(store.executor(device=(device := Fragile())))
+    session.add(exported(nn.Linear(4, 1), X, dynamic=None), optimizer={"name": "SGD"}).run(X)
+    device.copy_out = Mock(side_effect=RuntimeError("CUDA error"))
+    device.check = Mock(side_effect=DevicePoisoned("its context is lost", "hardware"))
+    with pytest.raises(DevicePoisoned):
+        session.checkpoint()
+    assert session.report.replay_error is None
 
 
 def test_nothing_is_freed_on_a_poisoned_device_before_the_report(store):
@@ -259,3 +305,14 @@ def test_inspection_of_a_lost_graph_fails_and_names_the_blob(store, session):
     del store.blobs[session.tenant, (blob := store.revisions[graph.revision].graph)]
     report = inspected(session, graph)
     assert (statuses(report), report.damaged, report.written) == (["failed"], [blob], None)
+
+
+def test_torchs_compiler_is_loaded_before_a_time_limit_starts(session, monkeypatch):
+    graph, seen = session.add(exported(torch.nn.Tanh(), torch.ones(2, 3))), []
+    monkeypatch.setattr(
+        "graphmill_worker.execution.executor.load_compiler",
+        lambda: seen.append(session.executor.counters().get("batches")),
+    )
+    graph.run(torch.ones(1, 3))
+    graph.run(torch.ones(1, 3), time_limit=60)
+    assert seen == [1]

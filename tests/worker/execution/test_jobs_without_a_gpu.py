@@ -76,7 +76,9 @@ def learner():
 def session(request):
     store = Store()
     with FakeGpu(getattr(request, "param", "cuda:0")) as device:
-        yield store.session(store.executor(device=device))
+        executor = store.executor(device=device)
+        executor._computing.submit(device.__enter__).result()  # A mode holds for one thread.
+        yield store.session(executor)
 
 
 def test_an_input_that_is_left_on_the_host_fails_the_job(session, reader, monkeypatch):

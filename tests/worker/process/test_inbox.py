@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -21,6 +22,19 @@ def test_worker_says_why_it_cannot_use_another_boxs_private_broker(broker, tmp_p
     monkeypatch.setattr(inbox, "_is_this_box", lambda host: False)
     with pytest.raises(InvalidInput, match="graphmill up --host"):
         join(broker.format(folder=tmp_path, port=spare_port()))
+
+
+@pytest.mark.parametrize("broker", ["filesystem://{home}/broker", "redis+socket://{home}/r/r.sock"])
+def test_worker_says_the_same_of_a_private_broker_in_another_users_home(broker, tmp_path):
+    (home := tmp_path / "home").mkdir(mode=0)
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        with pytest.raises(InvalidInput, match="graphmill up --host"):
+            join(broker.format(home=home))
+    finally:
+        os.seteuid(user)
+        home.rmdir()
 
 
 def test_broker_that_is_merely_down_is_worth_another_try(tmp_path):

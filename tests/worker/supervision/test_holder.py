@@ -46,6 +46,7 @@ templates.serve(ids, news, work)
         ("ctypes.string_at(0)", True, TASK),
         ("keep_the_gil()", True, TASK),
         ("pass", True, None),
+        ("holder.set(None); signal.raise_signal(signal.SIGTERM)", False, None),
         ("holder.pin(7); holder.set(8); leave(Exit.RESTART, 'a time limit')", False, 7),
         ("os.kill(os.getppid(), signal.SIGKILL); time.sleep(60)", False, TASK),
     ],
@@ -58,16 +59,18 @@ def test_farewell_names_the_task_that_held_the_device(monkeypatch, inside, crash
     with new_holder() as holder:
         for _ in range(2):
             supervisor._run_process("cpu", holder)
-        supervisor._close_template("cpu")
+        supervisor._close_template(holder)
     assert [(farewell.crashed, farewell.task) for farewell in farewells] == [(crashed, task)] * 2
 
 
 def test_what_a_template_imports_starts_no_thread_and_leaves_the_gpu_alone():
     """Either would break the processes that it forks."""
     script = """
-import threading, torch
+import sys, threading, torch
 torch.cuda.is_available = torch.cuda.device_count = torch.cuda.init = None
 import graphmill_worker.process.incarnation
+assert "torch._dynamo" not in sys.modules, "a CPU's worker would start half as slowly again"
+import graphmill_worker.devices.cuda
 assert threading.active_count() == 1
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -16,6 +16,7 @@ from graphmill_worker.batching.shapes import OutputShapes, Shapes
 from graphmill_worker.data.tensors import Job
 
 _SIZES_TRIED = 64
+_ANY_LENGTHS = padding.Allowance(2**62, 0)
 
 
 class _Batchability(NamedTuple):
@@ -27,15 +28,17 @@ class _Batchability(NamedTuple):
 
 
 class BatchPlanner:
-    def __init__(self, graph: Graph, options: GraphOptions, *, writes: bool) -> None:
+    def __init__(self, graph: Graph, options: GraphOptions, *, runs_alone: bool) -> None:
         self._signature = graph.signature
         self._ports = graph.signature.inputs
         self.limit = min(options.max_batch or 0, self._signature.largest_batch or 2**62)
         """The most rows in a batch, or 0 if jobs run as they are."""
         self.pad = dict(options.pad or {})
         self.notice: str | None = None
+        self.part_allowance: padding.Allowance | None = None
+        """Set if a batch of several lengths runs in parts, each with only so much padding."""
         self.outputs = OutputShapes(graph)
-        if writes or graphs.is_random(graph):
+        if runs_alone or graphs.is_random(graph):
             self.limit = 0
         elif self.limit:
             self._check_signature()
@@ -65,11 +68,11 @@ class BatchPlanner:
             alone = fit.batch_key is None or work.dump or work.profile
             key = work.id if alone else (fit.batch_key, work.stream)
             groups.setdefault(key, []).append((job, fit.rows, fit.length))
-        limit = self.limit
+        limit, allowance = self.limit, _ANY_LENGTHS if self.part_allowance else padding.WHEN_RUNNING
         for group in groups.values():
             if self.pad:
                 group.sort(key=lambda member: member[2])
-            yield from padding.cut(group, limit, padding.WHEN_RUNNING)
+            yield from padding.cut(group, limit, allowance)
 
     def batch(self, jobs: Sequence[Job]) -> Batch | None:
         """These jobs of one plan joined, if that is still allowed and the export takes it."""
@@ -80,6 +83,15 @@ class BatchPlanner:
             return None
         batch = Batch(jobs, self._ports, self.pad)
         return batch if self._allows(batch.specs) else None
+
+    def parts(self, batch: Batch) -> list[Batch]:
+        """Its jobs in order, as batches to run in lockstep. Or itself, if it runs whole."""
+        if not (self.part_allowance and batch.padded):
+            return [batch]
+        sized = [(job, *self._fit(self.input_shapes(job))[:2]) for job in batch.jobs]
+        cuts = padding.cut(sized, batch.rows, self.part_allowance)
+        parts = [Batch(jobs, self._ports, self.pad) for jobs in cuts]
+        return parts if all(self._allows(part.specs) for part in parts) else [batch]
 
     def divisible_rows(self, job: Job) -> int:
         """The job's rows if they may run in parts, or else 0."""

@@ -14,13 +14,13 @@ from graphmill_models.tensors import Shape, digest
 from graphmill_worker.devices.interface import Device, Outputs
 from graphmill_worker.torch_internals import load_package
 
-VERSION = 2
+VERSION = 4
 """Raised whenever the compile process would make other code from the same request."""
 
 _CONDITIONS = "extra/graphmill.json"
 
-VariableStrides = tuple[tuple[str, Shape], ...]
-"""Each variable's dtype and strides."""
+VariableStrides = tuple[tuple[str, Shape | None], ...]
+"""Each variable's dtype and strides. One that is packed has none."""
 
 InputForm = tuple[tuple[str, tuple[int | None, ...]], ...]
 """Each input's dtype and shape, with None for a size that may vary."""
@@ -45,7 +45,7 @@ class CompileRequest(Struct, frozen=True):
 
 
 def strides_of(variables: Sequence[torch.Tensor]) -> VariableStrides:
-    return tuple((str(variable.dtype), variable.stride()) for variable in variables)
+    return tuple((str(each.dtype), None if each.is_mkldnn else each.stride()) for each in variables)
 
 
 def size_name(position: int, axis: int) -> str:

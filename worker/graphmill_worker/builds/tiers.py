@@ -1,6 +1,6 @@
 """Runs a graph that writes nothing in the fastest way that has proved to give eager's answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -17,7 +17,7 @@ from graphmill_worker.builds.recordings import Recordings
 from graphmill_worker.builds.trials import Trial, timed
 from graphmill_worker.devices.interface import Outputs, Runner
 from graphmill_worker.graphs import guards
-from graphmill_worker.torch_internals import untested_release
+from graphmill_worker.torch_internals import packed_layout, untested_release
 
 HOT_SECONDS = 20.0
 """A graph that has computed for about as long as a compile takes is likely to repay one."""
@@ -29,6 +29,7 @@ MOST_FORMS = 4
 """The most compiled builds of one graph: enough for a batch and a length that can each be 1."""
 
 _TYPICAL_ROWS = 16
+_REMEMBERED_SHAPES = 256
 
 _CHECKING_VALUES = frozenset({"aten._assert_async", "aten.binary_cross_entropy", "aten.one_hot"})
 """Compiled, their checks are either dropped or abort the process."""
@@ -58,12 +59,15 @@ class Tiers:
         precision: torch.dtype | None,
         mode: Literal["auto", "never", "always"],
         max_batch: int | None,
+        room: Callable[[], int],
     ) -> None:
+        """`room` says how many more bytes its recordings may take."""
         self.module = module
         self._compiler, self._device = compiler, compiler.device
         self._tenant, self._graph, self._precision = tenant, graph, precision
         self._always, self._max_batch = mode == "always", max_batch
         self._variants: dict[InputForm, _Variant] = {}
+        self._blocks: dict[tuple[torch.Size, ...], list[bytes]] = {}
         self._notice: str | None = None
         reason = _why_not_compiled(graph, self._device.target)
         self._eager_only = mode == "never" or reason is not None
@@ -72,7 +76,7 @@ class Tiers:
         self._recordings: Recordings | None = None
         self._untested = untested_release()
         if (recorder := self._device.recorder) and not self._untested:
-            self._recordings = Recordings(self._device, recorder, compiler.counters)
+            self._recordings = Recordings(self._device, recorder, compiler.counters, room)
 
     def __call__(
         self, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
@@ -88,6 +92,8 @@ class Tiers:
         if artefact is None or not artefact.accepts(variables, inputs):
             return self._run_uncompiled(variant, form, variables, inputs)
         if variant.trial is None:
+            if not self._is_packed_for(variables, inputs):
+                return self._eager_to_repack(variables, inputs)
             return self._compiled(artefact, variables, inputs)
         outputs = variant.trial.run(self._eager, variables, inputs)
         self._apply_verdict(variant, variant.trial)
@@ -108,6 +114,10 @@ class Tiers:
     def nbytes(self) -> int:
         return self._recordings.nbytes if self._recordings else 0
 
+    def free_recordings(self) -> None:
+        if self._recordings is not None:
+            self._recordings.free()
+
     def take_notice(self) -> str | None:
         """Why a compile was not kept, if that has not been said yet."""
         notice, self._notice = self._notice, None
@@ -121,6 +131,22 @@ class Tiers:
 
     def _eager(self, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Outputs:
         return tuple(self.module(*variables, *inputs))
+
+    def _is_packed_for(
+        self, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+    ) -> bool:
+        """Only an eager run puts a convolution's weight in the blocks that a shape wants."""
+        blocks = _blocks_of(variables)
+        return not blocks or blocks == self._blocks.get(tuple(x.shape for x in inputs))
+
+    def _eager_to_repack(
+        self, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+    ) -> Outputs:
+        shapes, outputs = tuple(x.shape for x in inputs), self._eager(variables, inputs)
+        if len(self._blocks) >= _REMEMBERED_SHAPES:
+            self._blocks.clear()
+        self._blocks[shapes] = _blocks_of(variables)
+        return outputs
 
     def _compiled(
         self, artefact: Artefact, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
@@ -234,6 +260,10 @@ class Tiers:
             self._compiler.counters["tier_rejections"] += 1
             variant.trial = variant.artefact = None
             self._notice = f"the graph's compiled build was not kept: {trial.rejection}"
+
+
+def _blocks_of(variables: Sequence[torch.Tensor]) -> list[bytes]:
+    return [packed_layout(each) for each in variables if each.is_mkldnn and each.dim() == 4]
 
 
 def _why_not_compiled(graph: Graph, device: torch.device) -> str | None:

@@ -89,7 +89,8 @@ def fit_to_borrow(outputs: list[torch.Tensor], variables: list[torch.Tensor]) ->
     def is_fit(output: torch.Tensor) -> bool:
         storage = output.untyped_storage()
         return storage.nbytes() <= 2 * output.nbytes and not any(
-            variable.untyped_storage().data_ptr() == storage.data_ptr() for variable in variables
+            not variable.is_mkldnn and variable.untyped_storage().data_ptr() == storage.data_ptr()
+            for variable in variables
         )
 
     return [t if t.nbytes <= INLINE_BYTES or is_fit(t) else t.clone() for t in outputs]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from graphmill_models.api.protocol import Report, Revision, Save, State, Task
+from graphmill_models.api.protocol import Progress, Renewal, Report, Revision, Save, State, Task
 from graphmill_models.errors import Error
 from graphmill_models.tensors import Digest
 
@@ -34,6 +34,9 @@ class Upstream(Protocol):
 
     def report(self, task_id: int, report: Report) -> bool:
         """Ends a task, and says whether its lease still stood."""
+
+    def progress(self, task_id: int, progress: Progress) -> Renewal:
+        """Tells what a generating task has done, which may end its lease."""
 
     def revision(self, revision: int) -> Revision: ...
 

@@ -74,7 +74,8 @@ class _Interpreter(fx.Interpreter):
             return super().run_node(node)
         target: Any = node.target
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        site = NodeSite(node.meta["name"], node.meta["layer"], _operator_name(target))
+        operator = node.meta.get("operator") or _operator_name(target)
+        site = NodeSite(node.meta["name"], node.meta["layer"], operator)
         return self._inspection.observe(site, partial(target, *args, **kwargs), (args, kwargs))
 
 

@@ -12,9 +12,13 @@ import torch
 
 from graphmill_models.limits import GIB, MIB
 from graphmill_worker.data.tensors import row_major
-from graphmill_worker.devices.interface import Device, Stream, TimingEvent
+from graphmill_worker.devices.attention import Attention, PaddedAttention, Span
+from graphmill_worker.devices.interface import Device, Layer, Stream, TimingEvent
+from graphmill_worker.devices.packing import packing_pays
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_GATHERED_TOKENS = 1024
+"""About as many as stay in the processor's cache until the kernel reads them."""
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -30,6 +34,9 @@ class _ClockEvent:
 
 class CpuDevice(Device):
     """Work is finished when its call returns, so streams and copies have nothing to do."""
+
+    step_tokens = 256
+    weights_per_call = 200_000
 
     def __init__(self) -> None:
         self.target = torch.device("cpu")
@@ -60,6 +67,12 @@ class CpuDevice(Device):
         if snapshot:
             tensors = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors]
         return [row_major(tensor) for tensor in tensors]
+
+    def attention(self, spans: Sequence[Span]) -> Attention:
+        return PaddedAttention(spans, self.target, _GATHERED_TOKENS)
+
+    def packs(self, layer: Layer, dtype: str) -> bool:
+        return packing_pays(layer, dtype)
 
     def seed(self, seed: int) -> None:
         # torch.manual_seed takes a stack trace for each kind of accelerator that is not there.

@@ -8,46 +8,50 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 
 from graphmill_models.errors import Unavailable
 from graphmill_models.limits import MIB
 from graphmill_worker.data.tensors import flat_bytes, row_major
+from graphmill_worker.devices.attention import Attention, PaddedAttention, Span
 from graphmill_worker.devices.cpu import host_features
+from graphmill_worker.devices.cuda_graphs import CudaGraph
+from graphmill_worker.devices.drivers import why_unusable
 from graphmill_worker.devices.interface import (
+    Culprit,
     Device,
     DevicePoisoned,
-    Outputs,
     Recording,
     Runner,
     Stream,
     TimingEvent,
 )
-from graphmill_worker.torch_internals import free_cublas_workspaces, stop_allocating_to_pool
+from graphmill_worker.devices.varlen import PADDED_TOKENS, VariableLengthAttention
+from graphmill_worker.torch_internals import free_cublas_workspaces
 
 STAGING_BYTES = 8 * MIB
 STAGING_BUFFERS = 4
+_FIRST_WITH_FLASH_ATTENTION = 80
 
 _EXHAUSTED = ("out of memory", "_STATUS_ALLOC_FAILED", "ALLOCATION_FAILED")
 """How the driver, cuBLAS and cuDNN say it, when they allocate past torch's allocator."""
 
 
 class CudaDevice(Device):
+    step_tokens = 4096
+
     def __init__(self) -> None:
-        if not torch.cuda.is_available():
-            raise Unavailable(
-                f"torch {torch.__version__} finds no CUDA device. Check the driver and that this "
-                "torch was built with CUDA, or use --devices cpu"
-            )
         self.target = torch.device("cuda", 0)
+        choose_kernels()
+        if failure := _try_kernels(self.target):
+            raise Unavailable(f"{why_unusable(failure)}. Or name others, as in --devices cpu")
         self.arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
         free, self.memory_bytes = torch.cuda.mem_get_info()
         # Of what others leave on a shared GPU, less room for activations and workspaces.
         self.default_budget = free * 3 // 4
         self.recorder = self._record
-        use_exact_kernels()
         self._uploads, self._downloads = _Staging(), _Staging()
         self._capture_stream = _reserved_stream()
 
@@ -92,6 +96,11 @@ class CudaDevice(Device):
         copies = iter(self._downloads.download([tensor for tensor in sources if tensor.is_cuda]))
         return [next(copies) if t.is_cuda else t.clone() if snapshot else t for t in sources]
 
+    def attention(self, spans: Sequence[Span]) -> Attention:
+        if int(self.arch.removeprefix("sm_")) < _FIRST_WITH_FLASH_ATTENTION:
+            return PaddedAttention(spans, self.target, PADDED_TOKENS)
+        return VariableLengthAttention(spans, self.target)
+
     def synchronize(self) -> None:
         # Waiting for the whole device would break another thread's capture of a CUDA graph.
         torch.cuda.current_stream().record_event().synchronize()
@@ -105,7 +114,8 @@ class CudaDevice(Device):
         except RuntimeError as again:
             if not self.is_out_of_memory(again):
                 reason = str(again).partition("\n")[0]
-                raise DevicePoisoned(f"the GPU's context is lost: {reason}") from error
+                message = f"the GPU's context is lost: {reason}"
+                raise DevicePoisoned(message, _culprit(reason)) from error
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         if super().is_out_of_memory(error):
@@ -124,15 +134,45 @@ class CudaDevice(Device):
             # Cloned on the caller's stream, which is where each replay fills them.
             slots = [tensor.clone() for tensor in inputs]
             with self.using(self._capture_stream):
-                return _CudaGraph(runner, variables, slots)
+                return CudaGraph(runner, variables, slots)
 
 
-def use_exact_kernels() -> None:
-    """By default cuDNN rounds float32 to TF32, and may pick kernels that a replay cannot repeat."""
-    # The environment can turn it on for matmuls too.
+def choose_kernels() -> None:
+    """Torch's defaults suit one model on one shape. A worker serves many, and must be exact."""
+    # By default cuDNN rounds float32 to TF32, and the environment can turn that on for matmuls.
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.deterministic = True
+    # On sm_90 and sm_100 torch prefers cuDNN's attention, which builds a plan for each new shape.
+    # Batches of uneven text have thousands. The flash and memory-efficient kernels need no plan.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _culprit(reason: str) -> Culprit:
+    """By CUDA's words for a lost context. An illegal address or a failed launch may be either's."""
+    if "device-side assert" in reason:
+        return "job"
+    is_hardware = "uncorrectable ECC error" in reason or "uncorrectable NVLink error" in reason
+    return "hardware" if is_hardware else "unknown"
+
+
+def _try_kernels(target: torch.device) -> str | None:
+    """What goes wrong, if anything. Torch opens a GPU that it has no kernels for, and only warns.
+
+    Its own kernels, cuBLAS and cuDNN each support their own range of GPUs, so each is tried.
+    """
+    if not torch.cuda.is_available():
+        return "it finds no CUDA device"
+    on_host = torch.arange(64.0).remainder(5).view(8, 8)
+
+    def compute(x: torch.Tensor) -> torch.Tensor:
+        return torch.conv2d((x + 1).mm(x)[None, None], x[None, None, :2, :2]).cpu()
+
+    try:
+        is_right = torch.allclose(compute(on_host.to(target)), compute(on_host), rtol=1e-3)
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        return str(error).strip().partition("\n")[0]
+    return None if is_right else "it gives a wrong answer to a small product"
 
 
 def _reserved_stream() -> torch.cuda.Stream:
@@ -212,72 +252,3 @@ def _chunks(
     if source.numel():
         pieces = (torch.split(flat_bytes(t), STAGING_BYTES) for t in (source, destination))
         yield from zip(*pieces, strict=True)
-
-
-class _CudaGraph:
-    """A captured run. It reads the variables where they lay, so it sees writes made in place."""
-
-    def __init__(
-        self, runner: Runner, variables: Sequence[torch.Tensor], slots: list[torch.Tensor]
-    ) -> None:
-        _rehearse(runner, variables, slots)
-        self._slots = slots
-        self._graph = torch.cuda.CUDAGraph()
-        before = torch.cuda.memory_reserved()
-        with _capturing(self._graph):
-            self._outputs = runner(variables, slots)
-        pool = max(torch.cuda.memory_reserved() - before, 0)
-        self.nbytes = pool + sum(slot.nbytes for slot in slots)
-
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> Outputs:
-        with torch.inference_mode():
-            for slot, tensor in zip(self._slots, inputs, strict=True):
-                slot.copy_(tensor)
-            self._graph.replay()
-        # The next replay overwrites them, while a chained job may still hold these.
-        return tuple(output.clone() for output in self._outputs)
-
-
-@contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    """Not `torch.cuda.graph`, which empties the caches, and keeps its stream if capture fails."""
-    pool = torch.cuda.graph_pool_handle()
-    # Destroying any graph frees its stream's workspace, so each needs one in its own pool.
-    free_cublas_workspaces()
-    # The mode lets another thread go on copying.
-    graph.capture_begin(pool, capture_error_mode="thread_local")
-    try:
-        yield
-    finally:
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            _leave_capture(pool)
-            raise
-        finally:
-            free_cublas_workspaces()
-
-
-def _leave_capture(pool: tuple[int, int]) -> None:
-    """After a broken capture, torch's allocator and generator may both think that it goes on.
-
-    The one would then never reuse an uploaded tensor's memory, and the other refuse to draw.
-    """
-    with suppress(RuntimeError):
-        stop_allocating_to_pool(pool)
-    empty = torch.cuda.CUDAGraph()
-    empty.capture_begin(capture_error_mode="thread_local")
-    empty.capture_end()
-
-
-def _rehearse(
-    runner: Runner, variables: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
-) -> None:
-    """Warms the libraries up on this stream, and refuses a run that capture would choke on."""
-    # As an error, because a warning from `torch.ops` or from compiled code never reaches Python.
-    # The mode is the process's, but the other task's copies wait only on events, which it allows.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        runner(variables, inputs)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

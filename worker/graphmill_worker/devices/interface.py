@@ -5,24 +5,35 @@ import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 
 from graphmill_models.errors import Error
+from graphmill_worker.devices.attention import Attention, Span
 
 Stream = Any
 """Whatever the device's `new_stream` gave. `None` stands for the one in use."""
 
+Layer = Literal["linear", "convolution", "step"]
+"""The last is a linear layer in generation, whose few rows never repay rearranging a weight."""
+
 Outputs = tuple[torch.Tensor, ...]
 Runner = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Outputs]
 """One way to run a graph, given its variables and its inputs."""
+
+Culprit = Literal["job", "hardware", "unknown"]
+"""Whose fault it is that a device was lost."""
 
 _HOST_EXHAUSTED = ("DefaultCPUAllocator: can't allocate", "not enough memory", "std::bad_alloc")
 
 
 class DevicePoisoned(Error):
     """Nothing more can run in this process, which must exit and be replaced."""
+
+    def __init__(self, message: str, culprit: Culprit = "unknown") -> None:
+        super().__init__(message)
+        self.culprit = culprit
 
 
 class TimingEvent(Protocol):
@@ -53,6 +64,13 @@ class Device(ABC):
     default_budget: int
     recorder: RunRecorder | None = None
     """Set on a device that can record runs."""
+    step_tokens: int
+    """How many tokens of prompts one step of generation reads, while answers wait for it."""
+    weights_per_call: int | None = None
+    """How many weights one position gets through in the time that calling an operator takes.
+
+    Set on a device where that is so few that calls are cheaper than padding.
+    """
 
     @property
     @abstractmethod
@@ -86,6 +104,14 @@ class Device(ABC):
     @abstractmethod
     def check(self, error: BaseException) -> None:
         """Raises `DevicePoisoned` if the device is of no more use after this error."""
+
+    @abstractmethod
+    def attention(self, spans: Sequence[Span]) -> Attention:
+        """For every layer of one step of generation. Spans of one query come first, by length."""
+
+    def packs(self, layer: Layer, dtype: str) -> bool:
+        """Whether such layers in this dtype run faster on weights that are held packed."""
+        return False
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)

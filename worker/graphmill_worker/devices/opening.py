@@ -2,7 +2,6 @@
 
 from graphmill_models.errors import InvalidInput
 from graphmill_worker.devices.cpu import CpuDevice, keep_freed_pages
-from graphmill_worker.devices.cuda import CudaDevice
 from graphmill_worker.devices.interface import Device
 
 
@@ -12,5 +11,8 @@ def open_device(name: str) -> Device:
         keep_freed_pages()
         return CpuDevice()
     if name == "cuda":
+        # Its attention imports torch's compiler, which would add half to a CPU worker's start.
+        from graphmill_worker.devices.cuda import CudaDevice
+
         return CudaDevice()
     raise InvalidInput(f"unknown device {name!r}; expected 'cpu' or 'cuda'")

@@ -7,9 +7,12 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextvars import copy_context
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -20,13 +23,23 @@ from graphmill_worker.builds.build import Build
 from graphmill_worker.builds.compiler import Compiler
 from graphmill_worker.data.tensors import Job
 from graphmill_worker.data.upstream import Upstream
+from graphmill_worker.devices.determinism import deterministic_kernels
 from graphmill_worker.devices.events import EventManager
 from graphmill_worker.devices.interface import Device, DevicePoisoned
 from graphmill_worker.execution import watches
 from graphmill_worker.execution.calls import OpRunner
+from graphmill_worker.execution.generations import GenerationRunner
 from graphmill_worker.execution.items import Codecs, RawItems
 from graphmill_worker.execution.loading import Built, Loader, inspect
-from graphmill_worker.execution.outcomes import TaskStopped, combined, output_bytes, split_cancelled
+from graphmill_worker.execution.outcomes import (
+    TaskStopped,
+    combined,
+    device_loss,
+    output_bytes,
+    report_of_loss,
+    split_cancelled,
+)
+from graphmill_worker.execution.progress import TaskJobs
 from graphmill_worker.execution.reads import ReadRunner
 from graphmill_worker.execution.runtime import Runtime
 from graphmill_worker.execution.transfers import Fetched, Fetcher, Outbox, Stored, in_rounds
@@ -38,8 +51,11 @@ from graphmill_worker.state import checkpoints
 from graphmill_worker.state.checkpoints import HostCheckpoint
 from graphmill_worker.state.memory import Memory
 from graphmill_worker.state.sessions import Session
+from graphmill_worker.torch_internals import load_compiler
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _ROUNDS_SECONDS = 1.0
 """After this a task begins no further round. Its other jobs are queued again, to free its slot."""
@@ -60,7 +76,11 @@ class Executor:
         self._runtime = Runtime(device, events, self._memory, counters)
         self._loader = Loader(self._runtime, upstream, self._compiler)
         self._codecs = Codecs(upstream)
-        self._lock = threading.Lock()
+        self._lock = watches.FairLock()
+        self._computing = ThreadPoolExecutor(1, "compute")
+        """OpenMP gives each thread that computes a team of its own. With two teams there are more
+        threads than cores, so they sleep between operators, and a small batch takes twice as long.
+        """
         self._oversized = threading.Lock()
         """Held for a job whose inputs alone exceed a round, so that two are never here at once."""
         self._uncommitted: dict[int, Session] = {}
@@ -79,6 +99,9 @@ class Executor:
             report = inspect(self._upstream, task)
             self._report(task, Stored(report, complete=True))
             return report.outcomes
+        if task.generates:
+            self._generate(task, watch)
+            return []
         committed = False
         try:
             stored = self._work_through(task, watch)
@@ -87,6 +110,38 @@ class Executor:
             self._end_writes(task, committed)
         self.raise_if_lost()
         return stored.report.outcomes
+
+    def _generate(self, task: Task, watch: Watch) -> None:
+        """Takes the device anew for each step, and finds the session as it then is."""
+        resident = self._memory.sessions.get(task.session)
+        engine = resident.engines.get(task.revision or 0) if resident else None
+        items, stop = RawItems(self._codecs, self._upstream, task), None
+        with closing(TaskJobs(self._upstream, items, watch, engine)) as jobs:
+            runner = GenerationRunner(self._runtime, jobs, watch)
+            while stop is None and jobs.wait_for_work():
+                steps = partial(self._steps, task, runner, jobs, time.monotonic())
+                stop = self._on_device(task.session, watch, steps)
+            if stop is not None:
+                stop.handed_back |= self.lost_in != task.id
+                self._report(task, Stored(jobs.last_report(stop), complete=True))
+        self.raise_if_lost()
+
+    def _steps(
+        self, task: Task, runner: GenerationRunner, jobs: TaskJobs, asked_at: float
+    ) -> Report | None:
+        """Gives a report only if the task cannot go on."""
+        waited, session = time.monotonic() - asked_at, self._memory.use(task)
+        built = self._build(task, session, [Job(work, {}) for work in task.jobs])
+        if built.build is None:
+            return built.report
+        # The task outlives the manifest of its lease, and must not ask for the state at each step.
+        task.manifest_version = session.manifest_version
+        jobs.note(built.report)
+        try:
+            runner.run(session, built.build, waited)
+        except (TaskStopped, DevicePoisoned) as stop:
+            return self._stopped(stop)
+        return None
 
     def _work_through(self, task: Task, watch: Watch) -> Stored:
         """Fetches, computes and stores, in as many rounds as the tensors' sizes call for."""
@@ -97,6 +152,11 @@ class Executor:
                 items = RawItems(self._codecs, self._upstream, task)
                 jobs, failures = self._fetch(replace(task, jobs=works), items)
                 outbox.add(failures)
+                if task.writes and failures.outcomes:  # A failure may stop the later steps.
+                    first = min(outcome.id for outcome in failures.outcomes)
+                    jobs = [job for job in jobs if job.work.id < first]
+                    if not jobs:
+                        break
                 while jobs:
                     may_go_on = self._round(task, jobs, items, watch, outbox)
                     # Nobody else may have a writer's session between rounds, so it has only one.
@@ -108,15 +168,18 @@ class Executor:
         self, task: Task, jobs: list[Job], items: RawItems, watch: Watch, outbox: Outbox
     ) -> bool:
         """Takes the jobs that it ends out of `jobs`, and says False if the task was stopped."""
+
+        def compute() -> tuple[Built, Report, int]:
+            session = self._memory.use(task)
+            built = self._build(task, session, jobs)
+            computed = self._compute(task, session, built.build, jobs, watch)
+            until_stored.enter_context(self._memory.sending(nbytes := output_bytes(computed)))
+            return built, computed, nbytes
+
         with ExitStack() as until_stored:
-            with self._holding_device(task.session, watch):
-                session = self._memory.use(task)
-                built = self._build(task, session, jobs)
-                computed = self._compute(task, session, built.build, jobs, watch)
-                nbytes = output_bytes(computed)
-                until_stored.enter_context(self._memory.sending(nbytes))
+            built, computed, nbytes = self._on_device(task.session, watch, compute)
             report = combined([built.report, items.decode(computed)])
-            report.handed_back = self.lost_in not in (None, task.id)
+            report.handed_back |= self.lost_in not in (None, task.id)
             # Their inputs are freed before their outputs are sent.
             ended = {outcome.id for outcome in report.outcomes}
             jobs[:] = [job for job in jobs if job.work.id not in ended]
@@ -137,6 +200,8 @@ class Executor:
 
     def _build(self, task: Task, session: Session, jobs: list[Job]) -> Built:
         """The task's graph, ready to run on the values that its jobs must see."""
+        if task.generates or any(job.work.time_limit for job in jobs):
+            load_compiler()  # Before any job's clock starts.
         if task.revision is None or not jobs or self._lost:
             return Built(None, Report())
         try:
@@ -203,20 +268,20 @@ class Executor:
 
     def _checkpoint(self, task: Task, watch: Watch) -> None:
         """Copies the unsaved writes to the host, and uploads them while the device goes on."""
-        with self._holding_device(task.session, watch):
-            snapshot, report = self._snapshot(task, self._memory.use(task))
+        snapshot, report = self._on_device(task.session, watch, partial(self._snapshot, task))
         holding = partial(self._holding_device, task.session, watch)
         save = snapshot.commit(self._upstream, holding) if snapshot else None
         try:
             self._upstream.report(task.id, report)
         finally:
             if snapshot and save and not self._lost:
-                with self._lock:
+                with self._lock.held():
                     self._runtime.counters["checkpoints"] += 1
                     snapshot.session.saved(save.variables, save.trainers, save.saved_write_id)
         self.raise_if_lost()
 
-    def _snapshot(self, task: Task, session: Session) -> tuple[HostCheckpoint | None, Report]:
+    def _snapshot(self, task: Task) -> tuple[HostCheckpoint | None, Report]:
+        session = self._memory.use(task)
         if self._lost:
             return None, Report()
         # Ids rise, so a session that has gone on past the task has a higher one, and will do.
@@ -226,12 +291,21 @@ class Executor:
             return checkpoints.snapshot(session, self._runtime.device), report
         except (TaskStopped, DevicePoisoned) as stop:
             return None, self._stopped(stop)
+        except RuntimeError as error:
+            if lost := device_loss(self._runtime.device, error):
+                return None, self._stopped(lost)
+            raise
+
+    def _on_device(self, session: int, watch: Watch, compute: Callable[[], T]) -> T:
+        kernels = deterministic_kernels() if watch.task.deterministic else nullcontext()
+        with self._holding_device(session, watch), kernels:
+            return self._computing.submit(copy_context().run, compute).result()
 
     @contextmanager
     def _holding_device(self, session: int, watch: Watch | None = None) -> Iterator[None]:
         """Holds the compute lock, at a time when the session has no uncommitted writes."""
         while True:
-            with watches.locked(self._lock, watch):
+            with self._lock.held(watch):
                 resident = self._memory.sessions.get(session)
                 if resident is None or resident.committed.is_set():
                     with self._as_holder(watch) if watch else nullcontext():
@@ -252,7 +326,7 @@ class Executor:
         """What a task that cannot go on has to report. Remembers if the device is lost."""
         if isinstance(stop, DevicePoisoned):
             self._lost = stop
-            return Report()
+            return report_of_loss(stop)
         self._lost = self._lost or stop.lost
         return stop.report
 
@@ -287,7 +361,8 @@ class Executor:
 
     def shutdown(self) -> None:
         self._compiler.close()
-        with self._lock:
+        self._computing.shutdown(wait=False)
+        with self._lock.held():
             self._memory.close()
             self._ops.close()
             self._runtime.events.release()

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from graphmill_models.api.protocol import Outcome, Report, Task, Work
 from graphmill_models.codecs.codec import Codec
 from graphmill_models.codecs.tasks import codec_for
+from graphmill_models.codecs.tasks.generation import PromptCodec, SpeechCodec
 from graphmill_models.errors import Failure, InvalidGraph, InvalidInput, Unavailable
 from graphmill_models.items import forms
 from graphmill_models.items.params import Params
@@ -25,6 +26,9 @@ from graphmill_worker.data.upstream import DamagedBlob, LeaseLost, Upstream
 from graphmill_worker.execution import watches
 from graphmill_worker.execution.outcomes import describe
 from graphmill_worker.execution.transfers import Fetched
+from graphmill_worker.generation.sequences import Sequence
+from graphmill_worker.generation.texts import Completion
+from graphmill_worker.generation.transcripts import Transcript
 
 T = TypeVar("T")
 
@@ -95,14 +99,34 @@ class RawItems:
         ]
         return replace(report, outcomes=outcomes)
 
-    def _encode(self, work: Work) -> Job:
+    def begin(self, work: Work) -> Sequence | Report:
+        """A job that generates, where its earlier leases left it, or else why it fails."""
+        result = self._alone(work.id, self._begin, work)
+        return Report([result], damaged=self._damaged) if isinstance(result, Outcome) else result
+
+    def _read(self, work: Work) -> tuple[Codec[Any], Any, Any]:
+        """The codec, the item and its params."""
         watches.check()
         codec = self._codecs.of(self._task)
         form = codec.recipe.form
         held = work.inputs[form]
         data = self._upstream.read(self._task.tenant, held.blob) if held.blob else held.data
         # Only as bytes does an image reach the codec, which would take a string for a path.
-        item, params = forms.unpack_item(form, bytes(data or b"")), codec.params(work.params)
+        return codec, forms.unpack_item(form, bytes(data or b"")), codec.params(work.params)
+
+    def _begin(self, work: Work) -> Sequence:
+        codec, item, params = self._read(work)
+        if isinstance(codec, PromptCodec):
+            sequence: Sequence = Completion(work, codec, item, params)
+        elif isinstance(codec, SpeechCodec):
+            sequence = Transcript(work, codec, item, params)
+        else:
+            raise InvalidGraph(f"a {codec.recipe.task} model does not generate")
+        sequence.resume(work.pieces)
+        return sequence
+
+    def _encode(self, work: Work) -> Job:
+        codec, item, params = self._read(work)
         inputs, truncated, tokens = codec.to_inputs(item, params)
         self._encoded[work.id] = _Encoded(codec, item, params, tokens, truncated)
         # What follows it in a chain takes its answer, which is never on the device.

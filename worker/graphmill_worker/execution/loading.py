@@ -23,6 +23,7 @@ from graphmill_worker.execution.outcomes import (
     combined,
     describe,
     device_loss,
+    report_of_loss,
 )
 from graphmill_worker.execution.runtime import Runtime
 from graphmill_worker.execution.steps import step
@@ -111,11 +112,12 @@ class Loader:
 
     def _build(self, session: Session, revision_id: int) -> Build:
         revision, graph = _fetch_graph(self._upstream, session.tenant, revision_id)
+        room = self._memory.spare_room
         build = Build(
-            session.tenant, revision, graph, session.resident, self._device, self._compiler
+            session.tenant, revision, graph, session.resident, self._device, self._compiler, room
         )
         # The blocks of control flow are modules, and an eager loop calls one each time round.
-        for block in set(build.module.modules()) - {build.module}:
+        for block in {*build.module.modules(), *build.for_dumps.modules()} - {*build.modules}:
             block.register_forward_pre_hook(watches.check)
         session.add_build(build)
         self._runtime.counters["builds"] += 1
@@ -168,9 +170,12 @@ class Loader:
                 raise
             except Exception as error:
                 cause = cause_of(error)
+                lost = device_loss(self._device, cause)
+                if lost and lost.culprit == "hardware":  # It says nothing against the log.
+                    raise TaskStopped(report_of_loss(lost), lost) from None
                 reason = f"job {job_id(write.work.id)} could not be replayed: {describe(cause)}"
                 report = Report(drift=drift, replay_error=reason, damaged=_damaged(cause))
-                raise TaskStopped(report, device_loss(self._device, cause)) from None
+                raise TaskStopped(report, lost) from None
             drift = drift or warning
         session.last_write_id = since[-1].work.id if since else state.last_write_id
         return drift
@@ -195,8 +200,8 @@ class Loader:
             return None
         return (
             f"replaying job {job_id(job.work.id)} of graph {build.revision.name!r} gave other "
-            "outputs than were committed. Replay is bit-equal only with the same architecture, "
-            "torch version and thread count, and deterministic kernels"
+            "outputs than were committed. Replay is sure to be bit-equal only in a session with "
+            "deterministic=True, on the same kind of device, torch version and thread count"
         )
 
 

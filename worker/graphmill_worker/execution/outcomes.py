@@ -11,6 +11,7 @@ from graphmill_worker.builds.build import Build
 from graphmill_worker.data.tensors import Job, inline, input_bytes
 from graphmill_worker.data.upstream import LeaseLost
 from graphmill_worker.debug.inspections import Inspection
+from graphmill_worker.devices.determinism import refusal_in
 from graphmill_worker.devices.interface import Device, DevicePoisoned
 from graphmill_worker.execution.runtime import Runtime
 from graphmill_worker.execution.watches import Interruption, Watch, blame
@@ -52,6 +53,7 @@ def combined(parts: Iterable[Report]) -> Report:
         whole.handed_back |= part.handed_back
         whole.drift = whole.drift or part.drift
         whole.replay_error = whole.replay_error or part.replay_error
+        whole.lost = whole.lost or part.lost
         if part.written is not None:
             whole.written = part.written
         if part.damaged:
@@ -61,8 +63,8 @@ def combined(parts: Iterable[Report]) -> Report:
 
 def output_bytes(report: Report) -> int:
     """What its outputs and dumps take in the host's memory."""
-    groups = (group for outcome in report.outcomes for group in (outcome.outputs, outcome.dump))
-    return sum(len(tensor.data or b"") for group in groups if group for tensor in group.values())
+    groups = [o.outputs for o in report.outcomes] + [o.dump for o in report.outcomes if o.dump]
+    return sum([len(tensor.data or b"") for group in groups for tensor in group.values()])
 
 
 def split_cancelled(jobs: Sequence[Job], watch: Watch) -> tuple[list[Job], list[Outcome]]:
@@ -79,7 +81,7 @@ def split_cancelled(jobs: Sequence[Job], watch: Watch) -> tuple[list[Job], list[
 def attempt(
     compute: Callable[[], Result], jobs: Sequence[Job], device: Device, build: Build | None = None
 ) -> Result | Fault:
-    """Raises only if the task must stop. A lost device is blamed on the jobs that were running."""
+    """Raises only if the task must stop, as when its device is lost."""
     try:
         return compute()
     except Interruption as interruption:
@@ -94,9 +96,18 @@ def _fault(error: Exception, jobs: Sequence[Job], device: Device, build: Build |
     cause = cause_of(error)
     reason = describe(cause, build)
     if lost := device_loss(device, cause):
-        raise TaskStopped(Report(blame([job.work for job in jobs], JobFailed(reason))), lost)
+        raise TaskStopped(report_of_loss(lost, [job.work for job in jobs], reason), lost)
     out_of_memory = isinstance(cause, OverBudget) or device.is_out_of_memory(cause)
     return Fault(reason, out_of_memory, isinstance(error, PartialWrite))
+
+
+def report_of_loss(lost: DevicePoisoned, running: Sequence[Work] = (), reason: str = "") -> Report:
+    """Only a failed assertion proves a job guilty. Any other may well succeed the next time."""
+    if lost.culprit == "hardware":
+        return Report(handed_back=True)
+    if lost.culprit == "job":
+        return Report(blame(running, JobFailed(reason)))
+    return Report([Outcome(work.id, "suspect") for work in running], lost=str(lost))
 
 
 def inspection_of(work: Work, runtime: Runtime) -> Inspection | None:
@@ -133,7 +144,8 @@ def describe(error: BaseException, build: Build | None = None) -> str:
     if isinstance(error, Error):
         return str(error)[:_MESSAGE_LENGTH]
     place = build.place_of(error) if build else ""
-    return f"{type(error).__name__}{place and ' in '}{place}: {error}"[:_MESSAGE_LENGTH]
+    reason = refusal_in(error) or error
+    return f"{type(error).__name__}{place and ' in '}{place}: {reason}"[:_MESSAGE_LENGTH]
 
 
 def cause_of(error: Exception) -> Exception:

@@ -71,8 +71,9 @@ class ReadRunner:
 
     def _gives(self, given: Batch | Job) -> int:
         """The least that its outputs take."""
+        signature = self._build.signature
         specs = given.specs if isinstance(given, Batch) else given.inputs
-        return self._build.output_bytes(specs[p.name].shape for p in self._build.signature.inputs)
+        return signature.output_bytes(specs[port.name].shape for port in signature.inputs)
 
     def _run_in_halves(self, jobs: Sequence[Job]) -> Iterator[Report]:
         yield from self.run(jobs[: len(jobs) // 2])
@@ -121,14 +122,16 @@ class ReadRunner:
         self._memory.admit(self._session, build.revision.id, batch.nbytes, self._gives(batch))
         with self._watch.running(works), self._session.using(works[0].stream), torch.no_grad():
             clock = self._runtime.events.stopwatch()
-            outputs, on_host = self._forward_rows(batch.joined(self._device), clock)
-            timings = clock.timings()
-            _check_rows(build.named(on_host), batch.rows)
-            if not build.guard.passes(batch, on_host, self._rerun):
-                return Report([], device_seconds(timings))
-            shares = self._shares(batch, on_host)
-            if any(work.chained for work in works):
-                self._keep(batch, outputs, shares)
+            results = self._forward_lockstep(self._planner.parts(batch), clock)
+            timings, shares = clock.timings(), []
+            for piece, _, on_host in results:
+                _check_rows(build.named(on_host), piece.rows)
+                if len(piece.jobs) > 1 and not build.guard.passes(piece, on_host, self._rerun):
+                    return Report([], device_seconds(timings))
+            for piece, outputs, on_host in results:
+                shares += (own := self._shares(piece, on_host))
+                if any(job.work.chained for job in piece.jobs):
+                    self._keep(piece, outputs, own)
             if self._planner.outputs.squeezes:
                 shares = list(map(self._as_alone, batch.jobs, shares))
         self._runtime.counters["batches"] += 1
@@ -176,7 +179,9 @@ class ReadRunner:
         build = self._build
         variables = self._session.arguments(build)
         clock.lap("copy_in")
-        if inspection:
+        if inspection and inspection.dumped is not None and build.for_dumps is not build.module:
+            outputs = inspection.run(build.for_dumps, *self._plain_variables(), *inputs)
+        elif inspection:
             outputs = inspection.run(build.module, *variables, *inputs)
         else:
             outputs = build.tiers(variables, inputs)
@@ -185,6 +190,14 @@ class ReadRunner:
         clock.lap("copy_out")
         return outputs, on_host
 
+    def _plain_variables(self) -> list[torch.Tensor]:
+        """Like outputs, they get what room can be made."""
+        build, variables = self._build, self._session.variables
+        needs = build.needs_for_dumps()
+        nbytes = min(variables.shortfall(needs, ()), self._memory.budget)
+        self._memory.admit(self._session, build.revision.id, 0, nbytes)
+        return variables.lend(needs)
+
     def _forward_rows(
         self, inputs: list[torch.Tensor], clock: Stopwatch
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
@@ -192,6 +205,20 @@ class ReadRunner:
         declared = self._declared(inputs)
         outputs, on_host = self._forward(inputs, clock)
         return reshaped(outputs, declared), reshaped(on_host, declared)
+
+    def _forward_lockstep(
+        self, parts: list[Batch], clock: Stopwatch
+    ) -> list[tuple[Batch, Sequence[torch.Tensor], list[torch.Tensor]]]:
+        inputs = [part.joined(self._device) for part in parts]
+        if len(parts) == 1:
+            return [(parts[0], *self._forward_rows(inputs[0], clock))]
+        variables = self._session.arguments(self._build)
+        clock.lap("copy_in")
+        outputs = self._build.lockstep(variables, inputs)
+        clock.lap("compute")
+        on_host = [fit_to_borrow(self._device.copy_out(each), variables) for each in outputs]
+        clock.lap("copy_out")
+        return list(zip(parts, outputs, on_host, strict=True))
 
     def _forward_parts(self, parts: list[Job], clock: Stopwatch) -> list[torch.Tensor]:
         """Each part's outputs go straight to their place, so that none is held twice."""

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -22,8 +23,12 @@ def step(
 ) -> Outcome:
     """Makes the job the session's last write. Any error but `PartialWrite` has changed nothing."""
     device, work = runtime.device, job.work
+    if work.flush:
+        return _flush(session, build, job)
     shapes = [job.inputs[port.name].shape for port in build.signature.inputs]
-    runtime.memory.admit(session, build.revision.id, input_bytes(job), build.output_bytes(shapes))
+    runtime.memory.admit(
+        session, build.revision.id, input_bytes(job), build.signature.output_bytes(shapes)
+    )
     trainer = session.trainers.find(build)
     held = session.arguments(build)
     undo = [
@@ -48,16 +53,33 @@ def step(
             raise PartialWrite from error
         raise
     try:
-        moved = trainer is not None and trainer.commit(work.lr)
+        measures = bool(build.revision.options.summary)
+        update = trainer.commit(work.lr, measures) if trainer else None
         clock.lap("compute")
         timings = clock.timings()
     except Exception as error:
         raise PartialWrite from error
-    session.variables.wrote(build.written if moved else build.mutated, work.id)
-    if trainer:
-        session.trainers.unsaved[trainer.training.trainer] = work.id
-    session.last_write_id = work.id
-    return Outcome(work.id, "succeeded", share, timings=timings, fingerprint=fingerprint(share))
+    _note_write(session, build, work.id, build.written if update else build.mutated)
+    hashed = fingerprint(share)
+    return Outcome(work.id, "succeeded", share, timings=timings, fingerprint=hashed, update=update)
+
+
+def _flush(session: Session, build: Build, job: Job) -> Outcome:
+    trainer = session.trainers.find(build)
+    assert trainer is not None
+    try:
+        update = trainer.flush(job.work.lr)
+    except Exception as error:
+        raise PartialWrite from error
+    _note_write(session, build, job.work.id, build.trained if update else set())
+    return Outcome(job.work.id, "succeeded", update=update, flush=True)
+
+
+def _note_write(session: Session, build: Build, job: int, variables: set[str]) -> None:
+    session.variables.wrote(variables, job)
+    if build.training:
+        session.trainers.unsaved[build.training.trainer] = job
+    session.last_write_id = job
 
 
 def fingerprint(outputs: Tensors) -> str:
@@ -85,10 +107,11 @@ def _forward_and_backward(
                 arguments[at] = held[at].detach()
             if wanted != need.format:
                 arguments[at] = formatted(arguments[at], wanted, copy=True)
-        run = (lambda *given: inspection.run(build.module, *given)) if inspection else build.module
+        run = partial(inspection.run, build.module) if inspection else build.for_steps
         outputs: Sequence[torch.Tensor] = run(*arguments, *inputs)
         if trainer:
-            trainer.backward(build.named(outputs)[trainer.training.loss])
+            loss = build.named(outputs)[trainer.training.loss]
+            trainer.backward(loss, must_be_finite=bool(build.revision.options.stop_on_failure))
     return [output.detach() for output in outputs]
 
 

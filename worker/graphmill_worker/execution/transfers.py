@@ -54,7 +54,6 @@ class Fetcher:
         jobs, report, began = [], Report(), time.monotonic()
         for work in works:
             try:
-                _check_room(work)
                 jobs.append(self.job(work))
             except JobFailed as error:
                 report.outcomes.append(Outcome(work.id, "failed", error=error.failure()))
@@ -66,6 +65,7 @@ class Fetcher:
     def job(self, work: Work) -> Job:
         for tensor in work.inputs.values():
             if tensor.blob or tensor.origin:
+                _check_room(work)
                 return Job(work, {name: self._value(t) for name, t in work.inputs.items()})
         return Job(work, work.inputs)
 
@@ -105,8 +105,10 @@ def in_rounds(works: Sequence[Work], most: int) -> Iterator[tuple[list[Work], in
     taken: list[Work] = []
     blobs: dict[Digest, int] = {}
     nbytes = 0
+    with_blobs = {work.id for work in works for tensor in work.inputs.values() if tensor.blob}
     for work in works:
-        if own := blob_sizes(work.inputs.values()):
+        if work.id in with_blobs:
+            own = blob_sizes(work.inputs.values())
             more = sum(size for blob, size in own.items() if blob not in blobs)
             if taken and nbytes + more > most:
                 yield taken, nbytes

@@ -8,10 +8,10 @@ interrupted, so another thread asks `overdue` whether only a restart will free t
 import math
 import time
 from _thread import LockType
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from threading import Event
+from threading import Event, Lock, get_ident
 from typing import NamedTuple
 
 from graphmill_models import ids
@@ -42,6 +42,7 @@ _current: ContextVar["Watch | None"] = ContextVar("watch", default=None)
 class _RunningJobs(NamedTuple):
     jobs: Sequence[Work]
     started: float
+    thread: int
 
 
 class Interruption(Exception):
@@ -63,6 +64,17 @@ class Watch:
         self._batch: _RunningJobs | None = None
         self._storing: Work | None = None
         self._refused_seconds = 0.0
+        self.nudged = False
+        """The scheduler may have news for it."""
+
+    def hold(self, jobs: Iterable[Work]) -> None:
+        """For a task that generates, whose jobs come and go."""
+        self.task.jobs = list(jobs)
+        self._jobs = {job.id: job for job in self.task.jobs}
+        cancelled = self._cancelled_at.copy()
+        self._cancelled_at = {job: at for job, at in cancelled.items() if job in self._jobs}
+        self._refused_seconds, self._unwanted_at = 0.0, self._lost_at
+        self.cancel(())
 
     def cancel(self, jobs: Collection[int]) -> None:
         now = time.monotonic()
@@ -108,7 +120,7 @@ class Watch:
         # The parts of a job that was split share its one time limit.
         alone = len(jobs) == 1
         started = time.monotonic() - (self._spent.get(jobs[0].id, 0.0) if alone else 0.0)
-        self._batch = _RunningJobs(jobs, started)
+        self._batch = _RunningJobs(jobs, started, get_ident())
         try:
             yield
         finally:
@@ -128,7 +140,7 @@ class Watch:
         """Raises `Interruption` inside a batch, and else `LeaseLost`, if the task must stop."""
         if self.lost:
             raise LeaseLost("the scheduler has taken its lease back")
-        if batch := self._batch:
+        if (batch := self._batch) and batch.thread == get_ident():
             now = time.monotonic()
             if interruption := self._past_limit(batch, now) or self._abandoned(batch, now):
                 raise interruption
@@ -196,6 +208,20 @@ def check(*_: object) -> None:
     """`Watch.check`, if this thread is performing a task. It can serve as a module's hook."""
     if watch := _current.get():
         watch.check()
+
+
+class FairLock:
+    """A plain lock goes back to a thread that has only just let go, however long others wait."""
+
+    def __init__(self) -> None:
+        self._next_in_line, self._lock = Lock(), Lock()
+
+    @contextmanager
+    def held(self, watch: Watch | None = None) -> Iterator[None]:
+        with ExitStack() as until_done:
+            with locked(self._next_in_line, watch):
+                until_done.enter_context(locked(self._lock, watch))
+            yield
 
 
 @contextmanager

@@ -37,8 +37,11 @@ class WriteRunner:
         for job in jobs:
             if self._watch.cancelled(job.work.id):
                 yield ended(Outcome(job.work.id, "cancelled"))
-            else:
-                yield from self._run(job)
+                continue
+            done = len(self._done)
+            yield from self._run(job)
+            if len(self._done) == done and self._build.revision.options.stop_on_failure:
+                return  # The rest get no outcome, and the scheduler cancels them.
 
     def _run(self, job: Job) -> Iterator[Report]:
         """Out of memory, it evicts and tries again. A step is never run in parts."""

@@ -7,21 +7,23 @@ generated, keywords come from torch's schemas, and text arguments are attributes
 import keyword
 import linecache
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import fx
 
 from graphmill_models.errors import InvalidGraph
-from graphmill_models.graph import nodes, operators
+from graphmill_models.graph import nodes, operators, packing
 from graphmill_models.graph.graphs import Graph
 from graphmill_models.graph.nodes import Argument, Block, Node
 from graphmill_models.graph.precision import Lowering, operands, plan
-from graphmill_worker.graphs import casts, guards
+from graphmill_worker.graphs import casts, guards, kernels
+from graphmill_worker.graphs.fusions import Fusion, find_fusions
 from graphmill_worker.graphs.mutations import find_mutations
 from graphmill_worker.graphs.schemas import bind, resolve_arithmetic, resolve_operator
-from graphmill_worker.torch_internals import forget_generated_source, is_script_builtin
+from graphmill_worker.graphs.substitutes import CPU_ATTENTION, callable_for
+from graphmill_worker.torch_internals import OpOverload, forget_generated_source, is_script_builtin
 
 aten = torch.ops.aten
 
@@ -33,16 +35,23 @@ _FOR_ANY_STRIDES = {
 
 
 def build_module(
-    graph: Graph, device: torch.device, precision: torch.dtype | None = None
+    graph: Graph,
+    device: torch.device,
+    precision: torch.dtype | None = None,
+    packed: Collection[str] = (),
 ) -> fx.GraphModule:
     """Call it as `module(*variables, *inputs)` for a tuple of the signature's outputs.
 
     With a `precision`, pass the variables that its plan names in that dtype. Inputs and outputs
     keep the signature's dtypes. Each of the graph's nodes has its `name` and `layer` in `meta`.
     A check before one has `guard` there, and the operator as its name, for its errors to cite.
+    `packed` names the values of the weights that are passed packed. Pass also what their fusions
+    derive. A kernel's call goes by its product's name and layer, and has its `operator` in `meta`,
+    as has a substitute's.
     """
     mutations = find_mutations(graph)
-    builder = _Builder(graph.body, device, precision, plan(graph) if precision else Lowering())
+    lowering = plan(graph) if precision else Lowering()
+    builder = _Builder(graph.body, device, precision, lowering)
     write_backs = []
     if mutations.needs_exported_strides:
         for value, variable in zip(graph.body.inputs, graph.variables, strict=False):
@@ -52,7 +61,7 @@ def build_module(
                 write_backs += [(resident, copy)] if written else []
         for value in graph.body.inputs[len(graph.variables) :]:
             builder.make_contiguous(value, always_copy=True)
-    outputs = builder.add_nodes()
+    outputs = builder.add_nodes(find_fusions(graph, packed, mutations, lowering.products))
     for pair in write_backs:
         builder.call(aten.copy_.default, *(builder.call(aten.detach.default, t) for t in pair))
     return builder.module(tuple(outputs))
@@ -60,7 +69,7 @@ def build_module(
 
 def release_module(module: fx.GraphModule) -> None:
     """Frees its generated source, which fx keeps for as long as the process lives."""
-    for part in module.modules():
+    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
         filename = type(part).forward.__code__.co_filename
         forget_generated_source(filename)
         linecache.cache.pop(filename, None)
@@ -92,14 +101,20 @@ class _Builder:
         self.values[name] = self.call(op, self.values[name], memory_format=torch.contiguous_format)
         return self.values[name]
 
-    def add_nodes(self) -> list[Any]:
+    def add_nodes(self, fusions: Collection[Fusion] = ()) -> list[Any]:
         """Returns the block's outputs."""
-        for node in self._block.nodes:
-            made = self._node(node)
-            made.meta.update(name=node.name, layer=node.layer)
+        fused = {node.name: fusion for fusion in fusions for node in fusion.nodes}
+        for last in self._block.nodes:
+            if (fusion := fused.get(last.name)) is None:
+                node, made = last, self._node(last)
+            elif last is fusion.nodes[-1]:
+                node, made = fusion.nodes[0], self._kernel(fusion)
+            else:
+                continue
+            made.meta.update(name=node.name, layer=node.layer, recomputed=node.recomputed)
             if node.name in self._lowering.products or node.name in self._lowering.lookups:
                 made = self._cast(node, casts.raised, made, self._unlowered_operand(node))
-            self.values[node.name] = made
+            self.values[last.name] = made
         return [self._argument(output) for output in self._block.outputs]
 
     def module(self, result: Any) -> fx.GraphModule:
@@ -125,16 +140,47 @@ class _Builder:
         if is_script_builtin(op):
             # Some crash, as `remainder.int` does on 0. An export writes `operator.mod`.
             raise InvalidGraph(f"{op} is TorchScript's, and not an operator on tensors")
+        given = self._given(node)
+        positional, keywords = bind(op, given, self._device)
+        for check, arguments in guards.checks_for(op, given, self._device):
+            self.call(check, *arguments).meta.update(name=str(op), layer=node.layer, guard=True)
+        first_only = operators.family(node.op) == CPU_ATTENTION and self._reads_first_only(node)
+        target = callable_for(_FOR_ANY_STRIDES.get(op, op), self._device, first_only)
+        made = self._graph.call_function(target, positional, keywords)
+        if not isinstance(target, OpOverload):
+            made.meta["operator"] = node.op
+        return made
+
+    def _reads_first_only(self, node: Node) -> bool:
+        """Whether the block reads no result of this node but the first."""
+        read = set(nodes.references(*self._block.outputs))
+        for user in reversed(self._block.nodes):
+            is_unpacking = user.op == operators.GETITEM and user.args[0] == nodes.Ref(node.name)
+            if not is_unpacking or (user.args[1] != 0 and user.name in read):
+                read.update(nodes.references(*user.arguments()))
+        return node.name not in read
+
+    def _kernel(self, fusion: Fusion) -> fx.Node:
+        node = fusion.nodes[0]
+        given = self._given(node)
+        after = self._argument(fusion.added), fusion.in_place, fusion.relu
+        if product := packing.PRODUCTS.get(node.op):
+            made = self.call(kernels.linear, *map(given.get, product[:3]), *after)
+        else:
+            bias, geometry = self._argument(fusion.bias), tuple(packing.geometry(node) or ())
+            arguments = given.get("input"), given["weight"], bias, geometry
+            made = self.call(kernels.convolution, *arguments, *after)
+        made.meta["operator"] = node.op
+        return made
+
+    def _given(self, node: Node) -> dict[str, Any]:
         given = {name: self._argument(argument) for name, argument in node.kwargs.items()}
         if node.name in self._lowering.products:
             for name in operands(node):
                 if not self._lowering.values.issuperset(nodes.references(node.kwargs[name])):
                     lowering = given[name], self._precision, given.get("attn_mask")
                     given[name] = self._cast(node, casts.lowered, *lowering)
-        positional, keywords = bind(op, given, self._device)
-        for check, arguments in guards.checks_for(op, given, self._device):
-            self.call(check, *arguments).meta.update(name=str(op), layer=node.layer, guard=True)
-        return self._graph.call_function(_FOR_ANY_STRIDES.get(op, op), positional, keywords)
+        return given
 
     def _unlowered_operand(self, node: Node) -> fx.Node | None:
         if node.name in self._lowering.lookups:

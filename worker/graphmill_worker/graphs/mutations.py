@@ -45,6 +45,8 @@ _READ_STRIDES = _aten("""
 class Mutations:
     written: set[str] = field(default_factory=set)
     """The variables that a run may change."""
+    writers: set[str] = field(default_factory=set)
+    """The nodes that may change any tensor."""
     writes_inputs: bool = False
     needs_exported_strides: bool = False
     """Whether the answer could change with the memory layout of a tensor."""
@@ -91,6 +93,8 @@ class _AliasTracer:
         if switch := _STATISTICS_SWITCHES.get(family):
             written = [] if node.kwargs.get(switch) is False else ["running_mean", "running_var"]
             aliased = []
+        if family in operators.DROPOUTS and node.kwargs.get("train") is False:
+            written = []
         self._write(node, _shared(values, *map(node.kwargs.get, written)))
         if family in _UNDECLARED_VIEWS:
             return _shared(values, *node.kwargs.values())
@@ -110,6 +114,8 @@ class _AliasTracer:
             )
         self.mutations.written |= variables
         self.written |= storages
+        if storages:
+            self.mutations.writers.add(node.name)
         if not storages.isdisjoint(self._maybe_copied):
             self.mutations.needs_exported_strides = True
 

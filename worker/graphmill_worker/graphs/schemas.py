@@ -10,12 +10,15 @@ import torch
 
 from graphmill_models.errors import InvalidGraph
 from graphmill_models.graph import operators
+from graphmill_worker.graphs import attention
 from graphmill_worker.torch_internals import OpOverload, has_operator, schema_of
 
 _PYTHON_MODULES = {"builtins": builtins, "math": math, "operator": operator, "torch": torch}
 
 _PLACEMENT_DEFAULTS = ("generator", "layout", "pin_memory")
 """Arguments that are the worker's to choose."""
+
+attention.register()
 
 
 def resolve_operator(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Compiles the request in the folder that it is given, for as long as its input stays open."""
 
+import gc
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ _LONGEST_REASON = 300
 
 def main(folder: Path) -> None:
     threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
+    gc.set_threshold(50_000, 20, 20)  # Imports make many objects and few cycles.
     # Importing torch takes seconds, during which the worker may die too.
     import msgspec
 

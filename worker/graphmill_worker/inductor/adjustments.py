@@ -58,6 +58,12 @@ def release_the_gil_while_running() -> None:
     torch_internals.begin_generated_runs_with(_GIL_RELEASE, _GIL_GUARD)
 
 
+def use_onednn_as_eager_does() -> None:
+    """On weights that are arguments, and with nothing fused in: its ReLU turns a NaN into 0."""
+    torch_internals.call_packed_linear_as_it_is()
+    torch_internals.fuse_nothing_into_onednn_kernels()
+
+
 def convolve_any_batch(shapes: ShapeEnv) -> None:
     """Tracing asks which kernel a convolution will use, which on a CPU changes at 16 rows.
 

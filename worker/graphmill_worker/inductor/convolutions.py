@@ -1,8 +1,7 @@
-"""Fuses a CPU's convolutions with what follows them, while the weights stay arguments.
+"""Folds batch norms into a CPU's convolutions, while the weights stay arguments.
 
 Inductor does this only when it freezes the weights, and a frozen build would miss later writes.
-So batch norms are folded in on every call, and convolutions become oneDNN's, into which Inductor
-then fuses activations and residual sums. Both spare whole passes over the activations.
+So a weight that is not packed is folded on every call, which spares a pass over the activations.
 """
 
 import math

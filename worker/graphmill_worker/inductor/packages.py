@@ -8,9 +8,10 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from graphmill_models.graph import packing
 from graphmill_worker import torch_internals
 from graphmill_worker.builds.artefacts import CompileRequest, add_conditions, size_name
-from graphmill_worker.devices.cuda import use_exact_kernels
+from graphmill_worker.devices.cuda import choose_kernels
 from graphmill_worker.graphs.modules import build_module
 from graphmill_worker.inductor import adjustments
 from graphmill_worker.inductor.conditions import conditions_of
@@ -31,10 +32,11 @@ def compile_package(request: CompileRequest, package: Path) -> None:
     torch_internals.require_cpp_compiler()
     plugins.operators()
     torch.set_num_threads(request.threads)
-    use_exact_kernels()
+    choose_kernels()
     shapes = ShapeEnv()
     adjustments.keep_torch_kernels_for_indexing()
     adjustments.release_the_gil_while_running()
+    adjustments.use_onednn_as_eager_does()
     adjustments.convolve_any_batch(shapes)
 
     variables, inputs = _arguments(request, shapes)
@@ -61,12 +63,7 @@ def _arguments(
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     mode = torch_internals.fake_tensor_mode(shapes)
     with mode:
-        variables = [
-            torch.empty_strided(variable.shape, strides, dtype=_dtype(dtype), device=request.device)
-            for variable, (dtype, strides) in zip(
-                request.graph.variables, request.formats, strict=True
-            )
-        ]
+        variables = [_variable(request, at) for at in range(len(request.graph.variables))]
     inputs: list[torch.Tensor] = []
     for (dtype, sizes), shape in zip(request.form, request.example, strict=True):
         kinds = [DimDynamic.DYNAMIC if size is None else DimDynamic.STATIC for size in sizes]
@@ -75,11 +72,27 @@ def _arguments(
     return variables, inputs
 
 
+def _variable(request: CompileRequest, position: int) -> torch.Tensor:
+    """A packed one is traced as the plain one that its kernel takes, and is handed on as it is."""
+    graph, (name, strides) = request.graph, request.formats[position]
+    shape, dtype = graph.variables[position].shape, _dtype(name)
+    if strides is not None:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=request.device)
+    if len(shape) == 4:
+        return torch.empty(shape, dtype=dtype, memory_format=torch.channels_last)
+    user = packing.users(graph.body)[graph.body.inputs[position]][0]
+    is_transposed = user and packing.PRODUCTS[user.op].layout == "packed_transposed"
+    return torch.empty(shape[::-1] if is_transposed else shape, dtype=dtype)
+
+
 def _trace(
     request: CompileRequest, variables: list[torch.Tensor], inputs: list[torch.Tensor]
 ) -> fx.GraphModule:
     precision = _dtype(request.precision) if request.precision else None
-    eager = build_module(request.graph, torch.empty(0, device=request.device).device, precision)
+    formats = zip(request.graph.body.inputs, request.formats, strict=False)
+    packed = {value for value, (_, strides) in formats if strides is None}
+    device = torch.empty(0, device=request.device).device
+    eager = build_module(request.graph, device, precision, packed)
 
     def run(*arguments: torch.Tensor) -> Any:
         # Inputs stay as they came, so that eager can take over from a compiled run that fails.

@@ -21,6 +21,7 @@ from graphmill_worker.devices.events import Stopwatch
 from graphmill_worker.devices.interface import Device
 from graphmill_worker.graphs import guards
 from graphmill_worker.graphs.schemas import bind
+from graphmill_worker.graphs.substitutes import callable_for
 from graphmill_worker.ops import plugins
 from graphmill_worker.ops.overloads import by_name, decode, qualified, resolve
 from graphmill_worker.ops.tiling import Tiler
@@ -221,7 +222,7 @@ def apply(overload: OpOverload, arguments: Arguments, device: torch.device) -> A
     for check, taken in guards.checks_for(overload, arguments, device):
         check(*taken)
     args, kwargs = bind(overload, arguments, device)
-    return overload(*args, **kwargs)
+    return callable_for(overload, device)(*args, **kwargs)
 
 
 def _nbytes(tree: Any) -> int:

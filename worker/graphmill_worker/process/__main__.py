@@ -1,6 +1,7 @@
 """The supervisor starts each device's template as `python -m graphmill_worker.process`."""
 
 import gc
+import importlib
 import logging
 import sys
 from typing import NoReturn
@@ -22,6 +23,9 @@ def main(ids: str, news: str, holder: str, device: str, workers_on_device: str) 
     # A broken installation must end as `CANNOT_START`, which the supervisor does not retry.
     try:
         from graphmill_worker.process import incarnation
+
+        if device != "cpu":
+            importlib.import_module("graphmill_worker.devices.cuda")  # Once, for every restart.
     except Exception as error:
         log.debug("while starting", exc_info=True)
         leave(Exit.CANNOT_START, f"cannot start a worker on {device}: {error}")

@@ -49,6 +49,7 @@ class Heartbeats:
         """The scheduler has answered a heartbeat that asked to leave with `drained`."""
 
     def nudge(self) -> None:
+        self._tasks.nudge()
         self._due.set()
 
     def beat_if_changed(self) -> None:

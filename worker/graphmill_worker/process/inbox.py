@@ -1,6 +1,7 @@
 """The Celery worker inside a worker process, which consumes that incarnation's own queue."""
 
 import logging
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -123,9 +124,9 @@ def _check_reach(url: str, prefix: str, scheduler_host: str) -> None:
     )
     if path and url.startswith("filesystem:"):
         # A folder of that name here would be another folder, in which nothing ever arrives.
-        if not path.is_dir() or not _is_this_box(scheduler_host):
+        if not os.path.isdir(path) or not _is_this_box(scheduler_host):
             raise elsewhere
-    elif path and not path.parent.is_dir():
+    elif path and not os.path.isdir(path.parent):
         raise elsewhere
     try:
         with closing(Publisher(url, prefix)) as publisher:

@@ -89,6 +89,7 @@ class Process:
         _start_essential_thread("inbox", lambda: inbox.consume(run_task, heartbeats.nudge))
         frozen_seconds = max(2 * welcome.lease_seconds, _FROZEN_SECONDS)
         _start_essential_thread("watchdog", lambda: end_if_frozen(frozen_seconds))
+        self._holder.joined = True
         log.info("ready on %s, with %s", device, limits.size_text(budget))
 
         while not heartbeats.drained:

@@ -5,10 +5,22 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from graphmill_models import limits, tensors
-from graphmill_models.api import blobs, protocol
+from graphmill_models.api import blobs, protocol, stacks
 from graphmill_models.api.basics import Empty
-from graphmill_models.api.protocol import Compiled, ReadState, Report, Revision, Save, State, Task
+from graphmill_models.api.protocol import (
+    Compiled,
+    Progress,
+    ReadState,
+    Renewal,
+    Report,
+    Revision,
+    Save,
+    State,
+    Task,
+)
 from graphmill_models.api.routes import ReplyT, RequestT, Route
 from graphmill_models.errors import Error, NotFound, Unavailable
 from graphmill_models.http.transport import Transport
@@ -44,12 +56,17 @@ class SchedulerLink:
             del self._serving[task.id]
 
     def report(self, task_id: int, report: Report) -> bool:
+        report = replace(report, outcomes=stacks.of_outcomes(report.outcomes))
         try:
             return self._call(protocol.REPORT, report, worker=self._worker, task=task_id).accepted
         except (LeaseLost, Unavailable):
             raise
         except Error as error:
             raise ReportRejected(str(error)) from error
+
+    def progress(self, task_id: int, progress: Progress) -> Renewal:
+        with _leased():
+            return self._call(protocol.PROGRESS, progress, worker=self._worker, task=task_id)
 
     def say_farewell(self, overstay: protocol.Overstay) -> None:
         """Tried once, since the supervisor says it again, though without the cause."""

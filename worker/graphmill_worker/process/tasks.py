@@ -10,6 +10,7 @@ from collections.abc import Collection
 import msgspec
 
 from graphmill_models import ids
+from graphmill_models.api import stacks
 from graphmill_models.api.protocol import ContextKey, Overstay, Report, Task
 from graphmill_models.errors import JobFailed, Unavailable
 from graphmill_models.limits import MIB
@@ -50,6 +51,7 @@ class Tasks:
             self._held[task_id] = None
         try:
             task = self._link.task(task_id) if payload is None else _decode(payload)
+            task.jobs = stacks.spread(task.jobs)
             with self._link.serving(task):
                 self._perform(task)
         except (LeaseLost, Unavailable) as error:
@@ -70,6 +72,11 @@ class Tasks:
         for watch in self._held.copy().values():
             if watch:
                 watch.cancel(jobs)
+
+    def nudge(self) -> None:
+        for watch in self._held.copy().values():
+            if watch:
+                watch.nudged = True
 
     def drop(self, tasks: Collection[int]) -> None:
         for task_id in tasks:

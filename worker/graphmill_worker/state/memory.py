@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from graphmill_models.limits import INLINE_BYTES, MIB, size_text
 from graphmill_models.tensors import Output
 from graphmill_worker.data.upstream import LeaseLost, Upstream
 from graphmill_worker.devices.interface import Device
+from graphmill_worker.generation.engine import Engine
 from graphmill_worker.state import checkpoints
 from graphmill_worker.state.contexts import ContextRegistry
 from graphmill_worker.state.sessions import Session
@@ -26,6 +28,8 @@ _ROUND_SHARE = 1 / 16
 _SMALLEST_ROUND = 8 * MIB
 _KEPT_SHARE = 1 / 8
 """A session's chained outputs may take this much of the budget."""
+_IDLE_SECONDS = 5.0
+"""A session that was used more lately is not evicted only to let more sequences run at once."""
 
 
 class OverBudget(JobFailed):
@@ -59,11 +63,15 @@ class Memory:
     def room(self) -> int:
         return self.budget - self.registry.nbytes()
 
+    def spare_room(self) -> int:
+        """For what only saves time. It leaves a round's worth, or batches would push that out."""
+        return max(0, self.room - int(self.budget * _ROUND_SHARE))
+
     def use(self, task: Task) -> Session:
         session = self.sessions.pop(task.session, None) or Session(
             task, self._device, self._upstream, self._weights, self.registry, self._on_stream_end
         )
-        self.sessions[session.id] = session
+        self.sessions[session.id], session.used_at = session, time.monotonic()
         return session
 
     def admit(self, session: Session, revision: int, inputs: int, outputs: int = 0) -> None:
@@ -79,7 +87,7 @@ class Memory:
             inputs > self.budget or not self.make_room(session, revision, lambda: inputs)
         ):
             raise OverBudget("the inputs are over the budget")
-        if nbytes > self.room and nbytes <= self.budget - self.registry.nbytes(session.id):
+        if nbytes > self.room and nbytes <= self.budget - self._needed_by(session):
             self.make_room(session, revision, lambda: nbytes)
 
     def wait_for_uploads(self, nbytes: int) -> None:
@@ -116,25 +124,64 @@ class Memory:
         self._counters["chain_misses" if kept is None else "chain_hits"] += 1
         return kept
 
-    def make_room(self, session: Session, revision: int | None, wanted: Callable[[], int]) -> bool:
-        """Evicts until there is room, sparing that build of that session.
+    def make_room(
+        self,
+        session: Session,
+        revision: int | None,
+        wanted: Callable[[], int],
+        spared: Engine | None = None,
+    ) -> bool:
+        """Evicts until there is room, sparing that build of that session, and that engine's cache.
 
         `wanted` is asked anew each time, because an evicted session may take shared weights along.
         """
         while wanted() > self.room:
             if not (
                 self._drop_kept()
+                or self._drop_recordings()
+                or self._drop_cache(spared)
                 or self._evict_oldest(session)
                 or self._free_own(session, revision)
             ):
                 return False
         return True
 
+    def room_for_cache(self, session: Session, revision: int, wanted: int, is_vital: bool) -> int:
+        """Makes room for an engine, and says how much it may take.
+
+        Unless it can run nothing otherwise, it takes only from idle sessions, and it leaves a
+        round's worth free. Else other jobs and its cache would keep pushing each other out.
+        """
+        own = session.engines[revision]
+        siblings = [engine for engine in session.engines.values() if engine is not own]
+        if is_vital:
+            needed_here = self._needed_by(session) - sum(e.nbytes for e in siblings)
+            if wanted <= self.budget - needed_here:
+                self.make_room(session, revision, lambda: wanted, own)
+            return self.room
+        reserve = int(self.budget * _ROUND_SHARE)
+
+        def makes_way(holder: Engine | Session) -> bool:
+            is_idle = time.monotonic() - holder.used_at > _IDLE_SECONDS
+            return is_idle and wanted > 0 and wanted + reserve > self.room
+
+        for engine in filter(makes_way, siblings):
+            engine.clear()
+        for other in filter(makes_way, [s for s in self.sessions.values() if s is not session]):
+            self.evict(other)
+        return self.spare_room()
+
     def evict_after_oom(self, session: Session, revision: int | None) -> bool:
-        """After the device ran out: evicts half of the others, and says if anything was freed."""
+        """After the device ran out: evicts half of the others, and says if anything was freed.
+
+        Recordings go first, since each may hold as much as a batch needs.
+        """
         self._counters["out_of_memory"] += 1
+        if self._drop_recordings(everyones=True):
+            return True
         evicted = [self._evict_oldest(session) for _ in range(len(self.sessions) // 2)]
-        if freed := any(evicted) or self._drop_kept() or self._free_own(session, revision):
+        freed = any(evicted) or self._drop_kept() or self._drop_cache()
+        if freed := freed or self._free_own(session, revision):
             self._device.return_memory()
         return freed
 
@@ -169,12 +216,34 @@ class Memory:
         self.registry.destroy_all()
         self._device.return_memory()
 
+    def _needed_by(self, session: Session) -> int:
+        return self.registry.nbytes(session.id) - session.recorded_bytes
+
     def _drop_kept(self) -> bool:
         """Chained outputs are the cheapest thing to lose."""
         keepers = [session for session in self.sessions.values() if session.kept.nbytes]
         for session in keepers:
             session.kept.clear()
         return bool(keepers)
+
+    def _drop_recordings(self, everyones: bool = False) -> bool:
+        """Those of the least lately used session that has any."""
+        holders = [session for session in self.sessions.values() if session.recorded_bytes]
+        for session in holders if everyones else holders[:1]:
+            for build in session.builds.values():
+                build.tiers.free_recordings()
+        if holders:
+            self._device.return_memory()
+        return bool(holders)
+
+    def _drop_cache(self, spared: Engine | None = None) -> bool:
+        """That of the session which was used least lately."""
+        for session in self.sessions.values():
+            for engine in session.engines.values():
+                if engine.nbytes and engine is not spared:
+                    engine.clear()
+                    return True
+        return False
 
     def _evict_oldest(self, spared: Session) -> bool:
         others = [session for session in self.sessions.values() if session is not spared]

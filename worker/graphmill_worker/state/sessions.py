@@ -1,6 +1,7 @@
 """What a worker holds of one session. Only the thread with the compute lock changes it."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,6 +14,7 @@ from graphmill_worker.builds.build import Build
 from graphmill_worker.data.tensors import read_tensor
 from graphmill_worker.data.upstream import Upstream
 from graphmill_worker.devices.interface import Device, Stream
+from graphmill_worker.generation.engine import Engine
 from graphmill_worker.graphs.modules import release_module
 from graphmill_worker.state.chains import KeptOutputs
 from graphmill_worker.state.contexts import ContextRegistry, DeviceResource, Label
@@ -101,6 +103,9 @@ class Session:
         self.trainers = Trainers(task.tenant, device, upstream, self.variables)
         self.kept = KeptOutputs()
         self.builds: dict[int, Build] = {}
+        self.engines: dict[int, Engine] = {}
+        """For each build that has generated."""
+        self.used_at = time.monotonic()
         self._streams: dict[str, Stream] = {}
         self._device, self._registry, self._on_stream_end = device, registry, on_stream_end
         registry.add(
@@ -116,6 +121,10 @@ class Session:
         return self.last_write_id is not None and bool(
             self.variables.unsaved or self.trainers.unsaved
         )
+
+    @property
+    def recorded_bytes(self) -> int:
+        return sum(build.tiers.nbytes for build in self.builds.values())
 
     def holds_unused_writes(self) -> bool:
         """Whether some written variable or optimiser is here only because it is unsaved."""
@@ -161,9 +170,24 @@ class Session:
             ContextKey(self.id, revision),
             Label(self.tenant, self.name, build.revision.name),
             DeviceResource(partial(self._forget_build, revision), lambda: build.nbytes),
-            DeviceResource(partial(release_module, build.module)),
+            *(DeviceResource(partial(release_module, module)) for module in build.modules),
             DeviceResource(build.tiers.close, lambda: build.tiers.nbytes),
         )
+
+    def engine(self, build: Build, make: Callable[[], Engine]) -> Engine:
+        """The build's, with no cache left from other values than the present ones."""
+        if (engine := self.engines.get(revision := build.revision.id)) is None:
+            engine = self.engines[revision] = make()
+            self._registry.add(
+                ContextKey(self.id, revision),
+                Label(self.tenant, self.name, build.revision.name),
+                DeviceResource(partial(self.engines.__delitem__, revision)),
+                DeviceResource(engine.close, lambda: engine.nbytes),
+            )
+        if engine.last_write_id != self.last_write_id:
+            engine.clear()
+            engine.last_write_id = self.last_write_id
+        return engine
 
     def arguments(self, build: Build) -> list[torch.Tensor]:
         """The build's variables as they are now, loaded if they must be."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,8 @@ class WeightKey(NamedTuple):
     tenant: str
     stored: Tensor
     format: Format
+    derivation: tuple[Any, ...] = ()
+    """How it is made, and from what other values."""
 
 
 class Account:

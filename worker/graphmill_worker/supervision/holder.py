@@ -1,6 +1,6 @@
-"""Which task holds the device, in memory that a worker process shares with its supervisor.
+"""Who holds the device, in memory that a worker process shares with its supervisor.
 
-A process that a signal kills can say nothing, so it says this beforehand.
+A process that a signal kills can say nothing, so it names its task beforehand.
 """
 
 import mmap
@@ -10,7 +10,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_BYTES = 8
+_TASK_BYTES = 8
+_BYTES = _TASK_BYTES + 1
 
 
 class DeviceHolder:
@@ -19,19 +20,29 @@ class DeviceHolder:
         self._shared = mmap.mmap(descriptor, _BYTES)
         self._lock, self._pinned = threading.Lock(), False
 
+    @property
+    def joined(self) -> bool:
+        """Whether the process has opened its device, and reached the scheduler and the broker."""
+        return bool(self._shared[_TASK_BYTES])
+
+    @joined.setter
+    def joined(self, joined: bool) -> None:
+        self._shared[_TASK_BYTES] = joined
+
     def get(self) -> int | None:
-        return int.from_bytes(self._shared[:]) or None
+        return int.from_bytes(self._shared[:_TASK_BYTES]) or None
 
     def set(self, task_id: int | None) -> None:
         with self._lock:
             if not self._pinned:
-                self._shared[:] = (task_id or 0).to_bytes(_BYTES)
+                self._shared[:_TASK_BYTES] = (task_id or 0).to_bytes(_TASK_BYTES)
 
     def pin(self, task_id: int | None) -> None:
         """Names the task that the process is ending for, whichever takes the device meanwhile."""
         with self._lock:
             if not self._pinned:
-                self._shared[:], self._pinned = (task_id or 0).to_bytes(_BYTES), True
+                self._shared[:_TASK_BYTES] = (task_id or 0).to_bytes(_TASK_BYTES)
+                self._pinned = True
 
 
 @contextmanager

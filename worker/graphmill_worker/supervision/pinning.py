@@ -1,30 +1,47 @@
 """Finds a box's devices, and pins a process to one of them, without loading torch here."""
 
+import logging
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
 from graphmill_models.errors import InvalidInput
+from graphmill_models.logs import ON_CPU_INSTEAD
+from graphmill_models.settings import EVERY_GPU, WorkerSettings
+
+log = logging.getLogger(__name__)
 
 
 def has_gpu_driver() -> bool:
     return bool(shutil.which("nvidia-smi")) or Path("/dev/nvidiactl").exists()
 
 
-def find_devices() -> list[str]:
+def chosen_devices(
+    settings: WorkerSettings, warn: Callable[[str], object] = log.warning
+) -> list[str]:
+    if settings.devices != EVERY_GPU:
+        return settings.device_names or find_devices(warn)
+    found = find_devices(lambda _: None)
+    return ["cuda:0"] if found == ["cpu"] else found  # Its failure will name the cause.
+
+
+def find_devices(warn: Callable[[str], object] = log.warning) -> list[str]:
     """Every GPU that torch can use, or else the CPU."""
-    if not has_gpu_driver():
+    if not has_gpu_driver() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return ["cpu"]
     # Only torch knows whether it was built for this driver.
-    probe = "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())"
+    probe = "from graphmill_worker.devices.drivers import print_gpus; print_gpus()"
     answer = subprocess.run([sys.executable, "-P", "-c", probe], stdout=subprocess.PIPE, text=True)
-    count = 0 if answer.returncode else int(answer.stdout.split()[-1])
-    return [f"cuda:{index}" for index in range(count)] or ["cpu"]
+    said = answer.stdout.strip().rpartition("\n")[2]
+    if said.isdigit():
+        return [f"cuda:{index}" for index in range(int(said))]
+    warn(f"{ON_CPU_INSTEAD}: {said or 'torch cannot be loaded'}")
+    return ["cpu"]
 
 
 def pinned(device: str, devices: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from graphmill_models.api import protocol
 from graphmill_models.errors import Error, InvalidInput
 from graphmill_models.http.transport import Transport
 from graphmill_models.settings import WorkerSettings
-from graphmill_worker.supervision import exits, pinning, scratch
+from graphmill_worker.supervision import exits, pinning, probes, scratch
 from graphmill_worker.supervision.exits import Exit
 from graphmill_worker.supervision.holder import DeviceHolder, new_holder
 from graphmill_worker.supervision.templates import Template
@@ -30,33 +30,45 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """SIGTERM, SIGINT and SIGHUP drain the workers. A second signal, or SIGQUIT, ends them now."""
+    """SIGTERM, SIGINT and SIGHUP drain the workers. A second of those, or SIGQUIT, ends them now.
+
+    SIGUSR1 drains them too, however often it comes. A manager that sends every process SIGTERM
+    twice can start the supervisor with SIGTERM ignored, and have it sent SIGUSR1 instead.
+    """
 
     def __init__(self, settings: WorkerSettings) -> None:
-        devices = settings.device_names
-        if devices == []:
+        if settings.device_names == []:
             raise InvalidInput("a worker needs a device, such as 'cpu' or 'cuda:0'; got 'none'")
-        self._devices = devices or pinning.find_devices()
+        self._devices = pinning.chosen_devices(settings)
         self._environments = {
             device: pinning.pinned(device, self._devices, os.environ) for device in self._devices
         }
-        self._drain_seconds = settings.drain_seconds
+        self._drain_seconds, self._probe_address = settings.drain_seconds, settings.probe_address
         # A farewell is a courtesy: without one, the lease expires.
         self._transport = Transport(settings.url, settings.token, patience=1, timeout=3)
-        self._templates: dict[str, Template] = {}
+        self._templates: dict[DeviceHolder, Template] = {}
+        """Not by device, since several workers may share one."""
+        self._holders: list[DeviceHolder] = []
         self._stopping = threading.Event()
         self._requests = 0
+        self._warned = False
         self._killing = False
         self._failed = False
 
     def run(self) -> int:
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
+            # Every thread and process inherits the mask, whatever handlers it installs.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
+        signal.signal(exits.DRAIN_SIGNAL, self._on_warning)
+        if self._probe_address:
+            probes.serve(*self._probe_address, self._why_unready)
         threads = [threading.Thread(target=self._supervise, args=[name]) for name in self._devices]
         for thread in threads:
             thread.start()
-        while not self._requests and not self._failed:
+        while not (self._requests or self._warned or self._failed):
             time.sleep(0.05)
         self._stopping.set()
         deadline = time.monotonic() + self._drain_seconds + _GRACE_SECONDS
@@ -70,10 +82,20 @@ class Supervisor:
     def _on_signal(self, number: int, _: object) -> None:
         self._requests += 2 if number == signal.SIGQUIT else 1
 
+    def _on_warning(self, *_: object) -> None:
+        self._warned = True
+
+    def _why_unready(self) -> str | None:
+        if self._stopping.is_set():
+            return "the workers are stopping"
+        joined, wanted = sum(holder.joined for holder in self._holders), len(self._devices)
+        return None if joined == wanted else f"{joined} of {wanted} workers have joined"
+
     def _supervise(self, device: str) -> None:
         with new_holder() as holder:
+            self._holders.append(holder)
             self._keep_running(device, holder)
-        self._close_template(device)
+        self._close_template(holder)
 
     def _keep_running(self, device: str, holder: DeviceHolder) -> None:
         pause, first = 0.0, True
@@ -96,26 +118,28 @@ class Supervisor:
         worker_id = _new_id(device)
         holder.set(None)
         status = self._template(device, holder).run(worker_id)
-        if self._killing or status == -exits.DRAIN_SIGNAL:
+        holder.joined = False
+        # Either signal kills only a process that is still starting.
+        if self._killing or -status in (exits.DRAIN_SIGNAL, signal.SIGTERM):
             status = Exit.LEFT
         self._say_farewell(worker_id, status, holder.get())
         scratch.sweep()
         if status in (Exit.LEFT, Exit.CANNOT_START):
             # The installation may have been upgraded or mended, so the next imports it anew.
-            self._close_template(device)
+            self._close_template(holder)
         return status
 
     def _template(self, device: str, holder: DeviceHolder) -> Template:
-        if device not in self._templates or not self._templates[device].alive:
-            self._close_template(device)
+        if holder not in self._templates or not self._templates[holder].alive:
+            self._close_template(holder)
             arguments = [device, str(self._devices.count(device))]
-            self._templates[device] = Template(
+            self._templates[holder] = Template(
                 arguments, self._environments[device], holder.descriptor
             )
-        return self._templates[device]
+        return self._templates[holder]
 
-    def _close_template(self, device: str) -> None:
-        if template := self._templates.pop(device, None):
+    def _close_template(self, holder: DeviceHolder) -> None:
+        if template := self._templates.pop(holder, None):
             template.close()
             scratch.sweep()
 

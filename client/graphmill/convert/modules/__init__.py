@@ -38,6 +38,7 @@ def convert_module(
                 raise InvalidGraph(f"{name!r} has no values yet. Run the module once, then add it")
         arguments, original = arguments_of(module, example), Original(module)
         candidate, notes = _export_with_state(original, arguments, dynamic_shapes)
+        notes += candidate.converted.warnings
         ones.refuse_ones_that_differ(candidate)
         if not check:
             return replace(candidate.converted, warnings=notes)

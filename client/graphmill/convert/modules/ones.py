@@ -5,7 +5,7 @@ is lost, as is the shorter result of a slice such as `x[:, :2]`, and only a run 
 """
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 
 from msgspec.structs import replace
 
@@ -33,8 +33,15 @@ def refuse_ones_that_differ(candidate: Candidate) -> None:
         # A graph that differs at every size has another fault, which the check will name.
         if not agrees(candidate, candidate.cut(few) or candidate.arguments):
             return
-        signature = candidate.signature
-        if len(group) == 1 or group == candidate.row_sizes():
+        signature, rows = candidate.signature, candidate.row_sizes()
+        if len(group) == 1 and group[0] in rows and group != rows:
+            # One row beside several says nothing of a job of one row, which was tried first.
+            same = [call("==", name, 1) for name in rows if name not in group]
+            guard: Expression = call(
+                "or", call(">", group[0], 1), reduce(partial(call, "and"), same)
+            )
+            candidate.restrict(replace(signature, guards=[*signature.guards, guard]))
+        elif len(group) == 1 or group == rows:
             raised = {name: replace(signature.sizes[name], min=2) for name in group}
             candidate.restrict(replace(signature, sizes=signature.sizes | raised))
         else:

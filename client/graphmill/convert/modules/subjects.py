@@ -138,7 +138,7 @@ class Candidate:
 
     def restrict(self, signature: Signature) -> None:
         graph = replace(self.converted.graph, signature=signature)
-        self.converted = Converted(graph, self.converted.weights)
+        self.converted = Converted(graph, self.converted.weights, self.converted.warnings)
 
     def variables(self) -> dict[str, Tensor]:
         """Parameters share the module's memory, so the graph too runs only inside `borrowed`."""

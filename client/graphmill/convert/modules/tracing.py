@@ -1,11 +1,12 @@
 """Calls `torch.export` on a module, around what it would stumble on or needlessly fix."""
 
 import inspect
+import itertools
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from inspect import Parameter
 from typing import Any
@@ -13,9 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
+from torch.fx.traceback import annotate, preserve_node_meta
 
+from graphmill.convert.exports import AUTOCAST, RECOMPUTED
 from graphmill.convert.modules.examples import Arguments, tensors
-from graphmill.convert.torch_internals import decomposition_of, set_decompositions
+from graphmill.convert.torch_internals import (
+    autocasts_watched,
+    checkpoints_replaced,
+    decomposition_of,
+    set_decompositions,
+)
 from graphmill_models.errors import InvalidGraph
 
 aten = torch.ops.aten
@@ -34,6 +42,8 @@ def trace(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any) ->
             torch.enable_grad(),  # So that the export records where the model turns them off.
             _keywords_spelled_out(module, arguments[1]),
             _any_sequence_length(),
+            _checkpoints_marked(),
+            autocasts_watched(_autocast_marked),
             warnings.catch_warnings(),
         ):
             # Torch says this of every LSTM. The comparison finds the attributes that matter.
@@ -74,6 +84,29 @@ def _any_sequence_length() -> Iterator[None]:
         yield
     finally:
         set_decompositions(usual)
+
+
+def _checkpoints_marked() -> AbstractContextManager[None]:
+    """Export would trace through `torch.utils.checkpoint`, and leave no sign of it."""
+    numbers, is_inside = itertools.count(1), False
+
+    @contextmanager
+    def marking() -> Iterator[None]:
+        nonlocal is_inside
+        was_inside, is_inside = is_inside, True
+        try:
+            with preserve_node_meta(), annotate({} if was_inside else {RECOMPUTED: next(numbers)}):
+                yield
+        finally:
+            is_inside = was_inside
+
+    return checkpoints_replaced(marking)
+
+
+@contextmanager
+def _autocast_marked(asked_on: bool | None) -> Iterator[None]:
+    with preserve_node_meta(), annotate({AUTOCAST: asked_on}):
+        yield
 
 
 def _recurrent_outputs(x: Tensor, state: Tensor | list[Tensor], *rest: Any) -> tuple[Tensor, ...]:

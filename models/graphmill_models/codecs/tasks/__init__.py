@@ -5,6 +5,7 @@ from typing import Any
 from graphmill_models.codecs.codec import Codec, Files
 from graphmill_models.codecs.tasks.embeddings import EmbeddingCodec, ImageEmbeddingCodec
 from graphmill_models.codecs.tasks.entities import EntityCodec
+from graphmill_models.codecs.tasks.generation import PromptCodec, SpeechCodec
 from graphmill_models.codecs.tasks.labels import ImageLabelCodec, TextLabelCodec
 from graphmill_models.codecs.tasks.questions import QuestionCodec
 from graphmill_models.codecs.tasks.reranking import RerankingCodec
@@ -18,6 +19,8 @@ CODECS: dict[Task, type[Codec[Any]]] = {
     "question-answering": QuestionCodec,
     "image-classification": ImageLabelCodec,
     "image-embedding": ImageEmbeddingCodec,
+    "text-generation": PromptCodec,
+    "speech-recognition": SpeechCodec,
 }
 
 

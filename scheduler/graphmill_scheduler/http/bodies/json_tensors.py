@@ -7,7 +7,9 @@ import msgspec
 from msgspec import UNSET, Struct, inspect
 
 from graphmill_models import limits
+from graphmill_models.api import stacks
 from graphmill_models.api.jobs import Item, Result
+from graphmill_models.api.protocol import Work
 from graphmill_models.api.variables import Assign
 from graphmill_models.errors import InvalidInput
 from graphmill_models.graph.signatures import Signature
@@ -89,6 +91,8 @@ def _shown(value: Any, inline: list[Tensor]) -> Any:
             return msgspec.structs.replace(value, **_shown(msgspec.structs.asdict(value), inline))
         case dict():
             return {name: _shown(item, inline) for name, item in value.items()}
+        case [Work() | Result(), *_]:
+            return [_shown(record, inline) for record in stacks.spread(value)]
         case list():
             return [_shown(item, inline) for item in value]
     return value

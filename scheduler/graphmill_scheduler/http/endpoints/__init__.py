@@ -5,6 +5,7 @@ from graphmill_models.api.jobs import AWAIT, SUBMIT
 from graphmill_models.api.protocol import REPORT
 from graphmill_scheduler.http import dashboard
 from graphmill_scheduler.http.endpoints import (
+    accounts,
     blobs,
     fleet,
     groups,
@@ -19,11 +20,19 @@ from graphmill_scheduler.http.endpoints import (
 )
 from graphmill_scheduler.http.handlers import Endpoint
 from graphmill_scheduler.http.inference import models
-from graphmill_scheduler.http.openai import catalogue, embeddings, reranking
+from graphmill_scheduler.http.openai import (
+    batches,
+    catalogue,
+    completions,
+    embeddings,
+    files,
+    reranking,
+    transcriptions,
+)
 from graphmill_scheduler.http.openapi import published
 
-_TOPICS = (runs, jobs, groups, sessions, variables, blobs, fleet, workers, probes)
-_BY_NAME = (models, catalogue, embeddings, reranking)
+_TOPICS = (runs, jobs, groups, sessions, variables, blobs, fleet, accounts, workers, probes)
+_BY_NAME = (models, catalogue, embeddings, reranking, completions, transcriptions, files, batches)
 _WATCHING = (health, monitoring, dashboard)
 _SERVED = [endpoint for topic in (*_TOPICS, *_BY_NAME, *_WATCHING) for endpoint in topic.endpoints]
 

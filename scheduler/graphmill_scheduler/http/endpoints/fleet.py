@@ -3,11 +3,12 @@
 from graphmill_models.api import fleet as api
 from graphmill_models.api.basics import Empty
 from graphmill_models.errors import Conflict
+from graphmill_scheduler.commands import tenant_deletion
 from graphmill_scheduler.fleet import confinement, workers
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.queries.workers import listing
-from graphmill_scheduler.tenants import tenants
+from graphmill_scheduler.tenants import tenants, tokens
 
 endpoints = Endpoints("fleet")
 
@@ -50,9 +51,16 @@ async def set_tenant(call: Exchange, request: api.SetTenant) -> api.TenantInfo:
     return await call.write(confinement.configure, call.name("tenant"), request)
 
 
+@endpoints.serve(api.DELETE_TENANT)
+async def delete_tenant(call: Exchange, _: Empty) -> Empty:
+    await call.write(tenant_deletion.delete_tenant, call.name("tenant"))
+    call.services.authenticator.forget()
+    return Empty()
+
+
 @endpoints.serve(api.LIST_TOKENS)
 async def list_tokens(call: Exchange, _: Empty) -> api.Tokens:
-    return api.Tokens(await call.read(tenants.tokens))
+    return api.Tokens(await call.read(tokens.listing))
 
 
 @endpoints.serve(api.CREATE_TOKEN)
@@ -63,13 +71,13 @@ async def create_token(call: Exchange, request: api.CreateToken) -> api.TokenInf
             "once a token exists every caller needs one, so the first must have the role "
             f"operator; got {request.role}. Or start the scheduler with GRAPHMILL_TOKEN"
         )
-    token = await call.write(tenants.create_token, request)
+    token = await call.write(tokens.create, request)
     authenticator.open = False
     return token
 
 
 @endpoints.serve(api.REVOKE_TOKEN)
 async def revoke_token(call: Exchange, _: Empty) -> Empty:
-    await call.write(tenants.revoke_token, call.label("token"))
+    await call.write(tokens.revoke, call.label("token"))
     call.services.authenticator.forget()
     return Empty()

@@ -2,7 +2,6 @@
 
 from graphmill_models.api import jobs as api
 from graphmill_models.api.basics import Changed, Empty
-from graphmill_scheduler.http.endpoints.jobs import cancel_all
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.jobs import cancellations, groups
@@ -63,11 +62,15 @@ async def read_fingerprints(call: Exchange, request: api.ReadFingerprints) -> ap
 @endpoints.serve(api.CANCEL_GROUP)
 async def cancel_group(call: Exchange, _: Empty) -> Changed:
     group = _group(call)
-    return await cancel_all(lambda before: call.write(cancellations.cancel_group, *group, before))
+    return await cancellations.in_commits(
+        lambda before: call.write(cancellations.cancel_group, *group, before)
+    )
 
 
 @endpoints.serve(api.DELETE_GROUP)
 async def delete_group(call: Exchange, _: Empty) -> Empty:
     group = _group(call)
-    await cancel_all(lambda before: call.write(cancellations.delete_group, *group, before))
+    await cancellations.in_commits(
+        lambda before: call.write(cancellations.delete_group, *group, before)
+    )
     return Empty()

@@ -1,42 +1,33 @@
 """Submitting jobs, and learning how they end."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from graphmill_models.api import jobs as api
 from graphmill_models.api.basics import Changed, Empty
-from graphmill_models.errors import Error, NotFound, Unavailable
-from graphmill_models.ids import job_number
-from graphmill_scheduler.http import items
+from graphmill_models.errors import Error, InvalidInput, NotFound, Unavailable
+from graphmill_models.ids import job_numbers
+from graphmill_scheduler.db.packing import pack
+from graphmill_scheduler.db.transactions import Transaction
+from graphmill_scheduler.http import items, waits
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
-from graphmill_scheduler.jobs import cancellations, drafts, results, submissions
+from graphmill_scheduler.jobs import cancellations, drafts, results, retention, submissions
 from graphmill_scheduler.pipeline import sweeps
+from graphmill_scheduler.pipeline.commits import Joinable
 from graphmill_scheduler.queries import jobs
 
 endpoints = Endpoints("jobs")
 
 
 async def accepted(call: Exchange, ids: list[str], wait: float = 0) -> api.Accepted:
-    numbers = [int(public_id, 16) for public_id in ids]
-    call.services.waiters.expect(call.tenant, numbers)
     if wait:
         call.claim.rest(len(ids))
         # The jobs are durable, so a refusal now would only tempt the caller to submit them again.
         with suppress(NotFound, Unavailable):
             return api.Accepted(
-                ids, await call.services.waiters.results(call.tenant, numbers, wait)
+                ids, await call.services.waiters.results(call.tenant, job_numbers(ids), wait)
             )
     return api.Accepted(ids)
-
-
-async def cancel_all(step: Callable[[int | None], Awaitable[tuple[int, int | None]]]) -> Changed:
-    """Takes as many commits as it needs, so that others' requests fit in between."""
-    total, before = await step(None)
-    while before is not None:
-        count, before = await step(before)
-        total += count
-    return Changed(total)
 
 
 @endpoints.serve(api.SUBMIT)
@@ -54,14 +45,26 @@ async def submit(call: Exchange, request: api.Submit) -> api.Accepted:
 
 async def _submit(call: Exchange, request: api.Submit) -> list[str]:
     tenant, session, graph = call.tenant, call.session, call.graph
+    if request.count > 1 and (len(request.items) > 1 or request.draft or request.group):
+        raise InvalidInput("a stack is its request's only item, and goes in no draft or group")
+    if len(request.items) == request.count == 1 and not (request.draft or request.group):
+        actor = call.caller.actor
+
+        def change(tx: Transaction, alike: list[api.Submit]) -> list[list[str]]:
+            return tx.acting_as(actor, submissions.submit_singles, tenant, session, graph, alike)
+
+        key = (actor, tenant, session, graph, request.invalid, pack(request.options))
+        accepted: list[str] = await call.services.commits.enqueue(Joinable(key, change, request))
+        return accepted
     if not request.draft:
         return await call.write(submissions.submit, tenant, session, graph, request)
     done: drafts.Rehearsal | None = drafts.Rehearsal()
     while done is not None:
         done = await call.write(drafts.submit, tenant, session, graph, request, done)
-    # The sweeper would get there too, but it pauses between commits.
+    # The sweeper would get there too, but it pauses between commits. Other chores may be ahead,
+    # and are not this caller's acts.
     while (ids := await call.read(drafts.jobs, tenant, session, request.draft)) is None:
-        await call.write(sweeps.carry_on, tenant)
+        await call.services.commits.write(sweeps.carry_on, tenant)
     return ids
 
 
@@ -105,9 +108,10 @@ async def retry(call: Exchange, request: api.Retry) -> api.Accepted:
 
 @endpoints.serve(api.AWAIT)
 async def await_results(call: Exchange, request: api.Await) -> api.Results:
-    waiters, numbers = call.services.waiters, list(map(job_number, request.ids))
+    waiters, numbers = call.services.waiters, job_numbers(request.ids)
     call.claim.rest(len(numbers))
-    return api.Results(await waiters.results(call.tenant, numbers, request.wait, request.until))
+    find = waiters.stacks if request.stacks else waiters.results
+    return api.Results(await find(call.tenant, numbers, request.wait, request.until))
 
 
 @endpoints.serve(api.FEED)
@@ -134,6 +138,13 @@ async def get_job(call: Exchange, _: Empty) -> api.JobInfo:
     return await call.read(jobs.describe, call.tenant, call.path["job"])
 
 
+@endpoints.serve(api.FOLLOW)
+async def follow_text(call: Exchange, request: api.ReadText) -> api.NewText:
+    call.claim.rest()
+    await waits.start_following(call, job := call.path["job"])
+    return await waits.new_text(call, job, request.after, request.wait)
+
+
 @endpoints.serve(api.GET_INSIGHTS)
 async def get_insights(call: Exchange, _: Empty) -> api.Insights:
     return await call.read(results.insights, call.tenant, call.path["job"])
@@ -151,6 +162,13 @@ async def cancel(call: Exchange, _: Empty) -> api.Cancelled:
 
 @endpoints.serve(api.CANCEL_MANY)
 async def cancel_many(call: Exchange, request: api.Selection) -> Changed:
-    return await cancel_all(
+    return await cancellations.in_commits(
         lambda before: call.write(cancellations.cancel_some, call.tenant, request, before)
+    )
+
+
+@endpoints.serve(api.DELETE_RESULTS)
+async def delete_results(call: Exchange, request: api.Selection) -> Changed:
+    return await cancellations.in_commits(
+        lambda before: call.write(retention.delete_results, call.tenant, request, before)
     )

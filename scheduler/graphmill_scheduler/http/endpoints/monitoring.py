@@ -1,13 +1,14 @@
-"""Metrics, and the figures behind the dashboard's charts."""
+"""Metrics, and what the dashboard asks beyond the listings."""
 
 from starlette.responses import Response
 
 from graphmill_models.api import monitoring as api
 from graphmill_models.api.basics import Empty
+from graphmill_models.api.jobs import Jobs, ListJobs, Selection
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
 from graphmill_scheduler.monitoring.metrics import CONTENT_TYPE
-from graphmill_scheduler.queries import curves, surveys
+from graphmill_scheduler.queries import curves, jobs, searches, surveys, workers
 
 endpoints = Endpoints("monitoring")
 
@@ -33,6 +34,30 @@ async def get_history(call: Exchange, _: Empty) -> api.History:
 @endpoints.serve(api.GET_WORKLOAD)
 async def get_workload(call: Exchange, _: Empty) -> api.Workload:
     return await call.read(surveys.workload, _scope(call))
+
+
+@endpoints.serve(api.GET_OUTAGES)
+async def get_outages(call: Exchange, _: Empty) -> api.Outages:
+    services = await call.services.monitor.outages()
+    if call.caller.role != "operator":
+        services = [api.Outage(outage.part, None) for outage in services]
+    limits = (call.services.pulses.grace_seconds, call.services.settings.lease_seconds)
+    return api.Outages(services, *await call.read(workers.out_of_touch, _scope(call), *limits))
+
+
+@endpoints.serve(api.SEARCH_JOBS)
+async def search_jobs(call: Exchange, request: ListJobs) -> Jobs:
+    return await call.read(searches.page, call.tenant, request)
+
+
+@endpoints.serve(api.COUNT_UNENDED)
+async def count_unended(call: Exchange, request: Selection) -> api.Unended:
+    return await call.read(searches.unended, call.tenant, request)
+
+
+@endpoints.serve(api.GET_OWNER)
+async def get_owner(call: Exchange, _: Empty) -> api.Owner:
+    return api.Owner(await call.read(jobs.tenant_of, call.path["job"]))
 
 
 @endpoints.serve(api.GET_CURVES)

@@ -26,7 +26,12 @@ _GRAPH_EXPANSION = 32
 
 @endpoints.serve(api.LIST_SESSIONS)
 async def list_sessions(call: Exchange, request: api.ListSessions) -> api.Sessions:
-    return await call.read(sessions.listing, call.tenant, request)
+    page = await call.read(sessions.listing, call.tenant, request)
+    if request.sizes:
+        sizes = await call.services.meter.sizes(call.tenant, [info.name for info in page.sessions])
+        for info in page.sessions:
+            info.bytes = sizes.get(info.name, 0)
+    return page
 
 
 @endpoints.serve(api.OPEN_SESSION)
@@ -37,6 +42,13 @@ async def open_session(call: Exchange, request: api.OpenSession) -> api.SessionI
 @endpoints.serve(api.GET_SESSION)
 async def get_session(call: Exchange, _: Empty) -> api.SessionInfo:
     return await call.read(sessions.describe, call.tenant, call.session)
+
+
+@endpoints.serve(api.GET_SIZE)
+async def get_session_size(call: Exchange, _: Empty) -> api.SessionSize:
+    await call.read(sessions.find, call.tenant, call.session)
+    sizes = await call.services.meter.sizes(call.tenant, [call.session])
+    return api.SessionSize(sizes.get(call.session, 0))
 
 
 @endpoints.serve(api.DELETE_SESSION)

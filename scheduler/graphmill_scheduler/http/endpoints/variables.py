@@ -3,7 +3,8 @@
 from graphmill_models.api import variables as api
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.jobs import Accepted
-from graphmill_scheduler.commands import commands
+from graphmill_models.api.sessions import SessionInfo
+from graphmill_scheduler.commands import commands, forks
 from graphmill_scheduler.http.endpoints.jobs import accepted
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
@@ -25,6 +26,23 @@ async def list_checkpoints(call: Exchange, _: Empty) -> api.Checkpoints:
 @endpoints.serve(api.READ_CHECKPOINT)
 async def read_checkpoint(call: Exchange, _: Empty) -> api.Values:
     return await call.read(checkpoints.values, call.tenant, call.session, call.name("checkpoint"))
+
+
+@endpoints.serve(api.EXPORT_CHECKPOINT)
+async def export_checkpoint(call: Exchange, request: api.ChooseVariables) -> api.Values:
+    checkpoint = call.name("checkpoint")
+    return await call.read(checkpoints.state_dict, call.tenant, call.session, checkpoint, request)
+
+
+@endpoints.serve(api.FORK_CHECKPOINT)
+async def fork_checkpoint(call: Exchange, request: api.NewSession) -> SessionInfo:
+    checkpoint = call.name("checkpoint")
+    return await call.write(forks.fork_now, call.tenant, call.session, checkpoint, request.name)
+
+
+@endpoints.serve(api.EVALUATIONS)
+async def list_evaluations(call: Exchange, request: api.ReadEvaluations) -> api.Evaluations:
+    return await call.read(events.evaluations, call.tenant, call.session, request.after)
 
 
 @endpoints.serve(api.COMMAND)

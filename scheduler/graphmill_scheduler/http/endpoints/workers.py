@@ -10,10 +10,15 @@ from graphmill_models.api import protocol
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.blobs import Missing, Offer
 from graphmill_models.errors import InvalidInput, NotFound, Unavailable
+from graphmill_scheduler.db.packing import pack
 from graphmill_scheduler.db.transactions import Transaction
-from graphmill_scheduler.fleet import reports, tasks, workers
+from graphmill_scheduler.fleet import heartbeats, reports, tasks, workers
+from graphmill_scheduler.fleet.heartbeats import Heard
+from graphmill_scheduler.fleet.reports import Delivery
 from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.handlers import Endpoints
+from graphmill_scheduler.pipeline import generations
+from graphmill_scheduler.pipeline.commits import Joinable
 from graphmill_scheduler.sessions import checkpoints, definitions
 from graphmill_scheduler.tenants import builds
 
@@ -23,9 +28,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 endpoints = Endpoints("workers")
-
-GRACE_HEARTBEATS = 2
-"""A task that its worker does not list after this many was lost on the way."""
 
 
 @endpoints.serve(protocol.REGISTER)
@@ -44,8 +46,11 @@ async def register(call: Exchange, request: protocol.Registration) -> protocol.W
 
 @endpoints.serve(protocol.HEARTBEAT)
 async def heartbeat(call: Exchange, request: protocol.Heartbeat) -> protocol.Orders:
-    grace = GRACE_HEARTBEATS * call.services.settings.heartbeat_seconds
-    return await call.write(_as_worker(call, workers.heartbeat), request, grace)
+    pack(request)  # Refuses a number that cannot be stored, before other workers share its fate.
+    pulses, heard = call.services.pulses, Heard(call.worker, call.caller.dedicated_to, request)
+    if orders := await pulses.answer_if_quiet(heard):
+        return orders
+    return await call.write(_as_worker(call, heartbeats.accept), request, pulses.grace_seconds)
 
 
 @endpoints.serve(protocol.FAREWELL)
@@ -83,18 +88,27 @@ async def get_state(call: Exchange, request: protocol.ReadState) -> protocol.Sta
 
 @endpoints.serve(protocol.REPORT)
 async def report(call: Exchange, request: protocol.Report) -> protocol.Verdict:
-    task = call.number("task")
-    if request.damaged:
-        # They may have been damaged only on their way, so the stored copies decide.
-        with suppress(NotFound, Unavailable):
-            tenant = (await call.read(_as_worker(call, tasks.fetch), task)).tenant
-            await call.services.blobs.check(tenant, request.damaged)
-    return await _verdict(call, reports.accept, task, request)
+    await _check_damaged(call, request)
+    delivery = Delivery(call.worker, call.caller.dedicated_to, call.number("task"), request)
+    change = Joinable("reports", reports.accept, delivery)
+    return protocol.Verdict(await call.services.commits.enqueue(change))
+
+
+@endpoints.serve(protocol.PROGRESS)
+async def progress(call: Exchange, request: protocol.Progress) -> protocol.Renewal:
+    await _check_damaged(call, request.report)
+    return await call.write(_as_worker(call, generations.accept), call.number("task"), request)
 
 
 @endpoints.serve(protocol.SAVE)
 async def save(call: Exchange, request: protocol.Save) -> protocol.Verdict:
-    return await _verdict(call, checkpoints.save, request)
+    worker, dedicated_to = call.worker, call.caller.dedicated_to
+
+    def checked(tx: Transaction) -> bool:
+        is_own = workers.speaks_for(tx, worker, dedicated_to)
+        return is_own and checkpoints.save(tx, worker, request)
+
+    return protocol.Verdict(await call.write(checked))
 
 
 @endpoints.serve(protocol.CHECK_BLOBS)
@@ -122,6 +136,14 @@ async def share_build(call: Exchange, request: protocol.Compiled) -> Empty:
     return Empty()
 
 
+async def _check_damaged(call: Exchange, report: protocol.Report) -> None:
+    """They may have been damaged only on their way, so the stored copies decide."""
+    if report.damaged:
+        with suppress(NotFound, Unavailable):
+            tenant = (await call.read(_as_worker(call, tasks.fetch), call.number("task"))).tenant
+            await call.services.blobs.check(tenant, report.damaged)
+
+
 def _as_worker(
     call: Exchange, step: Callable[Concatenate[Transaction, str, P], T]
 ) -> Callable[Concatenate[Transaction, P], T]:
@@ -134,16 +156,6 @@ def _as_worker(
         return step(tx, worker, *args, **kwargs)
 
     return checked
-
-
-async def _verdict(call: Exchange, step: Callable[..., bool], *args: object) -> protocol.Verdict:
-    """Like `_as_worker`, for the routes that refuse a worker that has gone, and raise nothing."""
-    worker, dedicated_to = call.worker, call.caller.dedicated_to
-
-    def checked(tx: Transaction) -> bool:
-        return workers.speaks_for(tx, worker, dedicated_to) and step(tx, worker, *args)
-
-    return protocol.Verdict(await call.write(checked))
 
 
 def _build(call: Exchange, request: protocol.Compiled) -> tuple[str, str]:

@@ -24,6 +24,8 @@ COLUMNS: dict[Task, tuple[str, ...]] = {
     "question-answering": ("answer", "score", "start", "end"),
     "image-classification": ("label", "score"),
     "image-embedding": ("embedding",),
+    "text-generation": ("text", "finish_reason"),
+    "speech-recognition": ("text", "language", "finish_reason"),
 }
 """Those of an answer without params. The scheduler may not import the codecs, to ask them."""
 _TAKE_PAIRS: tuple[Task, ...] = ("reranking", "question-answering")
@@ -45,11 +47,12 @@ class Described(NamedTuple):
 
 def signature(recipe: Recipe) -> tuple[list[Described], list[Described]]:
     """The inputs that it needs, and the outputs that it always gives."""
-    if recipe.form == forms.IMAGE:
-        taken, given = [inputs.IMAGE], COLUMNS[recipe.task]
+    if recipe.form != forms.TEXT:
+        taken = [inputs.IMAGE if recipe.form == forms.IMAGE else inputs.AUDIO]
+        given = COLUMNS[recipe.task]
     else:
         taken = [inputs.TEXT, *[inputs.PAIR] * (recipe.task in _TAKE_PAIRS)]
-        given = COLUMNS[recipe.task] + _OF_TEXTS
+        given = COLUMNS[recipe.task] + _OF_TEXTS * (not recipe.generation)
     widths = {"embedding": [recipe.width or -1]}
     return [Described(name, BYTES, [-1]) for name in taken], [
         Described(name, _datatype(name), [-1, *widths.get(name, [])]) for name in given
@@ -89,7 +92,9 @@ async def response(
     columns: list[_Column] = []
     truncated = 0
     async for index, result, answer in wait.answers("element"):
-        if result.tokens:
+        if "usage" in answer:
+            del answer["tokens"]  # The ids that were generated differ in number, so are no tensor.
+        elif result.tokens:
             answer |= {"tokens": result.tokens, "truncated": result.truncated}
         if index == 0:
             wanted = request.wanted(answer)

@@ -17,7 +17,8 @@ from graphmill_scheduler.http.exchanges import Exchange
 from graphmill_scheduler.http.inference.messages import BYTES, DATATYPES, Input
 from graphmill_scheduler.http.spools import Spool
 
-TEXT, PAIR, IMAGE = "text", "text_pair", "image"
+TEXT, PAIR, IMAGE, AUDIO = "text", "text_pair", "image", "audio"
+_FILES = {IMAGE: forms.IMAGE, AUDIO: forms.AUDIO}
 LENGTH_BYTES = 4
 """In binary, each element of `BYTES` follows its length."""
 
@@ -48,30 +49,30 @@ async def tensors(call: Exchange, inputs: list[Input], body: Spool, at: int) -> 
 async def raw_items(call: Exchange, inputs: list[Input], body: Spool, at: int) -> list[Item]:
     """One for each element."""
     located = {given.name: (given, start) for given, start in _located(inputs, body, at)}
-    if set(located) not in ({TEXT}, {TEXT, PAIR}, {IMAGE}) or any(
+    if set(located) not in ({TEXT}, {TEXT, PAIR}, {IMAGE}, {AUDIO}) or any(
         given.datatype != BYTES for given in inputs
     ):
         got = ", ".join(f"{given.datatype!r:.20} as {given.name!r:.60}" for given in inputs[:8])
         raise InvalidInput(
-            f"an hf: graph takes {BYTES} as {TEXT!r}, {TEXT!r} and {PAIR!r}, or {IMAGE!r}, with no "
-            f"other input; got {got}"
+            f"an hf: graph takes {BYTES} as {TEXT!r}, {TEXT!r} and {PAIR!r}, {IMAGE!r} or "
+            f"{AUDIO!r}, with no other input; got {got}"
         )
     await call.claim.take(COPIES * (body.size - at))
-    names = [name for name in (TEXT, PAIR, IMAGE) if name in located]
+    names = [name for name in (TEXT, PAIR, *_FILES) if name in located]
     first, *second = [await _elements(call, *located[name], body) for name in names]
     if second and len(first) != len(second[0]):
         raise InvalidInput(
             f"{TEXT!r} and {PAIR!r} must be equally long; got {len(first)} and {len(second[0])}"
         )
     raw = list(zip(first, *second, strict=True)) if second else first
-    return await items.to_items(call, raw, "element")
+    return await items.to_items(call, raw, "element", _FILES.get(names[0], forms.TEXT))
 
 
 async def whole_item(call: Exchange, form: str, body: Spool) -> list[Item]:
-    """Of a raw binary request, whose body is one text or one image file."""
+    """Of a raw binary request, whose body is one text or one file."""
     await call.claim.take(COPIES * body.size)
     item = await _element(call, form, body, 0, body.size, "the body")
-    return await items.to_items(call, [item], "element")
+    return await items.to_items(call, [item], "element", form)
 
 
 async def whole_tensor(call: Exchange, graph: GraphInfo, body: Spool) -> Tensors:
@@ -135,6 +136,7 @@ async def _elements(call: Exchange, given: Input, at: int, body: Spool) -> list[
             f"input {name!r} must have the shape [n] or [n, 1], with n from 1 to "
             f"{limits.JOBS_PER_REQUEST:,}; got {list(given.shape)}"
         )
+    form = _FILES.get(name, forms.TEXT)
     wrong = InvalidInput(f"input {name!r} is {BYTES}{list(given.shape)}; its data is not")
     if (size := given.parameters.binary_data_size) is None:
         listed, given.data = given.data, None
@@ -143,8 +145,8 @@ async def _elements(call: Exchange, given: Input, at: int, body: Spool) -> list[
         texts = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in listed]
         if not all(isinstance(text, str) for text in texts):
             raise wrong
-        return [await items.from_base64(call, text) for text in texts] if name == IMAGE else texts
-    form, stop, elements = forms.IMAGE if name == IMAGE else forms.TEXT, at + size, []
+        return [await items.from_base64(call, t, form) for t in texts] if name in _FILES else texts
+    stop, elements = at + size, []
     for index in range(count):
         start = at + LENGTH_BYTES
         if start > stop or (at := start + _length(await body.read(at, start))) > stop:
@@ -165,6 +167,6 @@ async def _element(
     forms.check_size(form, stop - start)
     data = await body.read(start, stop)
     try:
-        return data if form == forms.IMAGE else await call.claim.convert(body.size, data.decode)
+        return data if form != forms.TEXT else await call.claim.convert(body.size, data.decode)
     except UnicodeError:
         raise InvalidInput(f"{place} must be text in UTF-8") from None

@@ -72,17 +72,20 @@ async def submit(
     """The jobs, and the recipe of the revision that accepted them. It must have that task."""
 
     def write(tx: Transaction) -> tuple[list[str], Recipe]:
-        with _by_name(call, name) as model:
-            recipe = names.recipe(tx, names.find(tx, model))
-        if recipe.task != task:
-            raise InvalidInput(
-                f"this route takes a model for {task}; {name!r} is for {recipe.task}"
-            )
+        model, _, recipe = find(tx, call, name, task)
         if check:
             check(recipe)
         return submissions.submit(tx, *model, request), recipe
 
     return await call.write(write)
+
+
+def find(tx: Transaction, call: Exchange, name: str, task: Task) -> tuple[Model, Graph, Recipe]:
+    with _by_name(call, name) as model:
+        recipe = names.recipe(tx, graph := names.find(tx, model))
+    if recipe.task != task:
+        raise InvalidInput(f"this route takes a model for {task}; {name!r} is for {recipe.task}")
+    return model, graph, recipe
 
 
 def _info(tx: Transaction, model: Model, graph: Graph) -> ModelInfo:

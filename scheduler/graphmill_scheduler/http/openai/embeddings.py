@@ -14,7 +14,6 @@ from graphmill_models.api.jobs import Result, Submit
 from graphmill_models.api.routes import Route
 from graphmill_models.arrays import Array
 from graphmill_models.errors import InvalidInput
-from graphmill_models.items.recipes import Recipe
 from graphmill_models.options import Count, JobOptions
 from graphmill_scheduler.http import items
 from graphmill_scheduler.http.bodies.messages import JSON
@@ -46,6 +45,32 @@ class Embed(Request):
     params: dict[str, Any] | None = None
     options: JobOptions = JobOptions()
 
+    @property
+    def may_cut(self) -> bool:
+        """Whoever sets a max_length has asked for the cut."""
+        return self.truncate or bool((self.params or self.options.params or {}).get("max_length"))
+
+    def texts(self) -> list[str]:
+        texts = [self.input] if isinstance(self.input, str) else self.input
+        for index, text in enumerate(texts):
+            if isinstance(text, int | list):
+                raise InvalidInput(
+                    "input takes texts, and no token ids: those of another tokenizer would give a "
+                    "wrong answer. In LangChain, set check_embedding_ctx_length=False"
+                )
+            if not isinstance(text, str):
+                raise InvalidInput(f"input {index} must be a text; got {type(text).__name__}")
+        return texts
+
+    def job_options(self) -> JobOptions:
+        options = items.with_params(self.options, self.params)
+        if self.dimensions is None:
+            return options
+        if "dimensions" in (params := options.params or {}):
+            raise InvalidInput("give dimensions as a field or among the params; got both")
+        params = {"normalize": True, **params, "dimensions": self.dimensions}
+        return items.with_params(msgspec.structs.replace(options, params=None), params)
+
 
 class Embedding(Struct, omit_defaults=True):
     object: Literal["embedding"]
@@ -72,57 +97,41 @@ EMBED = Route("POST", "/v1/embeddings", Embed, Embeddings, "Embed texts, as Open
 
 @endpoints.stream(EMBED)
 async def embed(call: Exchange, request: Embed) -> Response:
-    options = _options(request)
-    jobs, recipe = await _accept(call, request, options)
+    options = request.job_options()
+    submit = Submit(await items.to_items(call, request.texts(), "input"), options)
+    jobs, recipe = await catalogue.submit(call, request.model, "sentence-embedding", submit)
+    request.input, submit.items = "", []  # The wait may be long.
     call.claim.rest(len(jobs))
-    # Whoever sets a max_length has asked for the cut.
-    may_cut = request.truncate or (options.params or {}).get("max_length")
     as_text, body, tokens = request.encoding_format == "base64", Spool(), 0
     await body.write(b'{"object":"list","data":[')
     async with Wait(call, jobs) as wait:
         async for index, result, answer in wait.answers("input"):
-            if result.truncated and not may_cut:
-                raise TooLong(
-                    f"input {index} is longer than the model's {recipe.max_length} tokens. Split "
-                    'it, or send "truncate": true to embed as much as fits'
-                )
+            if result.truncated and not request.may_cut:
+                raise too_long(index, recipe.max_length)
             vector, tokens = answer["embedding"], tokens + result.tokens
             size = vector.nbytes * len(jobs)
-            await body.write(await call.claim.convert(size, _entry, index, result, vector, as_text))
+            await body.write(
+                await call.claim.convert(size, _listed, index, result, vector, as_text)
+            )
     rest = msgspec.json.encode({"model": request.model, "usage": Usage(tokens, tokens)})
     await body.write(b"]," + rest[1:])
     return await body.response({"Content-Type": JSON})
 
 
-def _options(request: Embed) -> JobOptions:
-    options = items.with_params(request.options, request.params)
-    if request.dimensions is None:
-        return options
-    if "dimensions" in (params := options.params or {}):
-        raise InvalidInput("give dimensions as a field or among the params; got both")
-    params = {"normalize": True, **params, "dimensions": request.dimensions}
-    return items.with_params(msgspec.structs.replace(options, params=None), params)
+def too_long(index: int, limit: int) -> TooLong:
+    return TooLong(
+        f"input {index} is longer than the model's {limit} tokens. Split it, or send "
+        '"truncate": true to embed as much as fits'
+    )
 
 
-async def _accept(call: Exchange, request: Embed, options: JobOptions) -> tuple[list[str], Recipe]:
-    texts = [request.input] if isinstance(request.input, str) else request.input
-    request.input = ""  # The wait may be long.
-    for index, text in enumerate(texts):
-        if isinstance(text, int | list):
-            raise InvalidInput(
-                "input takes texts, and no token ids: those of another tokenizer would give a "
-                "wrong answer. In LangChain, set check_embedding_ctx_length=False"
-            )
-        if not isinstance(text, str):
-            raise InvalidInput(f"input {index} must be a text; got {type(text).__name__}")
-    submit = Submit(await items.to_items(call, texts, "input"), options)
-    return await catalogue.submit(call, request.model, "sentence-embedding", submit)
-
-
-def _entry(index: int, result: Result, vector: Array, as_text: bool) -> bytes:
+def entry(index: int, result: Result, vector: Array, as_text: bool) -> Embedding:
     vector = np.asarray(vector, "<f4")
     numbers = (
         binascii.b2a_base64(vector.data, newline=False).decode() if as_text else vector.tolist()
     )
-    entry = Embedding("embedding", index, numbers, result.truncated)
-    return b"," * (index > 0) + msgspec.json.encode(entry)
+    return Embedding("embedding", index, numbers, result.truncated)
+
+
+def _listed(index: int, result: Result, vector: Array, as_text: bool) -> bytes:
+    return b"," * (index > 0) + msgspec.json.encode(entry(index, result, vector, as_text))

@@ -1,4 +1,4 @@
-"""Long submits, shared fleets and rollouts. Adds tables and columns, and rewrites no job."""
+"""Long submits, shared fleets, rollouts, generation and tuning. It rewrites no job."""
 
 from typing import Any
 
@@ -16,9 +16,15 @@ def upgrade() -> None:
     _take_long_lists_in_parts()
     _bound_each_commit()
     _charge_for_deaths()
-    _place_by_memory()
+    _place_by_memory_and_speed()
     _dedicate_workers()
     _count_inline_bytes()
+    _generate()
+    _keep_files_and_batches()
+    _train_unattended()
+    _share_rows()
+    _say_who_did_what()
+    _meter_usage()
     op.add_column("sessions", sa.Column("pins", sa.LargeBinary()))
 
 
@@ -73,9 +79,10 @@ def _charge_for_deaths() -> None:
     _index_where("revisions_parked", "revisions", ["id"], "parked")
 
 
-def _place_by_memory() -> None:
+def _place_by_memory_and_speed() -> None:
     op.add_column("workers", sa.Column("slices", sa.LargeBinary()))
     op.add_column("revisions", sa.Column("growth", sa.Double()))
+    op.add_column("revisions", sa.Column("speeds", sa.LargeBinary()))
     op.add_column("sessions", sa.Column("wants_pool", sa.Text()))
     op.add_column("sessions", sa.Column("wants_memory", Int))
     op.drop_index("sessions_ready", "sessions")
@@ -105,6 +112,91 @@ def _count_inline_bytes() -> None:
         add = sa.text("UPDATE tenants SET inline_bytes = inline_bytes + :size WHERE name = :name")
         for name, size in op.get_bind().execute(sizes).all():
             op.get_bind().execute(add, {"name": name, "size": size or 0})
+
+
+def _generate() -> None:
+    op.create_table(
+        "pieces",
+        sa.Column("id", Int, primary_key=True, autoincrement=False),
+        sa.Column("job", Int, nullable=False),
+        sa.Column("characters", Int, nullable=False),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+    )
+    op.create_index("pieces_in_order", "pieces", ["job", "characters", "id"])
+    op.add_column("jobs", _flag("followed"))
+    op.add_column("tasks", sa.Column("room", Int))
+    op.add_column("tasks", _required("reports", Int, "0"))
+
+
+def _keep_files_and_batches() -> None:
+    op.create_table(
+        "files",
+        sa.Column("id", Int, primary_key=True, autoincrement=False),
+        *(sa.Column(n, sa.Text(), nullable=False) for n in ("tenant", "name", "purpose", "digest")),
+        sa.Column("size", Int, nullable=False),
+    )
+    op.create_index("files_in_order", "files", ["tenant", "id"])
+    op.create_table(
+        "batches",
+        sa.Column("id", Int, primary_key=True, autoincrement=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+    )
+    op.create_index("batches_in_order", "batches", ["tenant", "id"])
+
+
+def _train_unattended() -> None:
+    for name in ("last_step", "steps", "saved_steps"):
+        op.add_column("sessions", sa.Column(name, Int))
+    # Nothing says how many of any other session's writes were steps.
+    op.execute("UPDATE sessions SET steps = 0, saved_steps = 0 WHERE version = 0")
+    op.add_column("sessions", sa.Column("stops", sa.LargeBinary()))
+    op.add_column("graphs", sa.Column("restored", sa.Text()))
+    op.add_column("manifests", sa.Column("remarks", sa.LargeBinary()))
+    op.add_column("log", sa.Column("steps", Int))
+    op.add_column("events", sa.Column("details", sa.LargeBinary()))
+    op.add_column("jobs", sa.Column("after_step", Int))
+    _index_where("jobs_after_step", "jobs", ["after_step"], "after_step IS NOT NULL")
+
+
+def _share_rows() -> None:
+    """Every row so far is a stretch of one job, so the default is all that it needs."""
+    for table in ("jobs", "inputs", "outcomes"):
+        op.add_column(table, _required("count", Int, "1"))
+
+
+def _say_who_did_what() -> None:
+    for table in ("jobs", "sessions", "revisions", "manifests", "job_groups", "tokens"):
+        op.add_column(table, sa.Column("actor", sa.Text()))
+    for name in ("expires_at", "last_used_at", "revoked_at"):
+        op.add_column("tokens", sa.Column(name, sa.Double()))
+    op.create_table(
+        "audit",
+        sa.Column("id", Int, primary_key=True, autoincrement=False),
+        sa.Column("time", sa.Double(), nullable=False),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("tenant", "actor", "action")),
+        sa.Column("ordinal", Int, nullable=False),
+        *(sa.Column(name, sa.Text()) for name in ("session", "target", "detail")),
+        sa.Column("count", Int),
+    )
+    op.create_index("audit_in_order", "audit", ["tenant", "id"])
+    op.create_index("audit_by_actor", "audit", ["tenant", "actor", "action", "ordinal"])
+
+
+def _meter_usage() -> None:
+    op.add_column("tenants", sa.Column("max_devices", Int))
+    op.add_column("tenants", _required("state", sa.Text(), "'active'"))
+    op.add_column("sessions", sa.Column("usage", sa.LargeBinary()))
+    op.add_column("tasks", sa.Column("payers", sa.LargeBinary()))
+    op.create_table(
+        "usage",
+        sa.Column("tenant", sa.Text(), primary_key=True),
+        sa.Column("day", Int, primary_key=True, autoincrement=False),
+        sa.Column("session", sa.Text(), primary_key=True),
+        sa.Column("actor", sa.Text(), primary_key=True),
+        sa.Column("device_seconds", sa.Double(), nullable=False),
+        sa.Column("stored_bytes", Int, nullable=False),
+    )
 
 
 def _required(name: str, kind: Any, default: str) -> sa.Column[Any]:

@@ -1,27 +1,32 @@
 // Buttons that change something.
 
 import { h, patch } from "./dom.js";
+import { sentence } from "./format.js";
 import { refresh, state } from "./state.js";
 
-/** With a `question`, it asks first, and the answer applies to what was under the pointer then. */
-export function action(label, perform, { question, detail, danger } = {}) {
+/** `perform` may set `state.outcome`, where the page would not otherwise show what it did. */
+export function action(label, perform, { danger } = {}) {
   async function onclick({ currentTarget: button }) {
-    if (question && !(await confirmed(question, detail, label, danger))) return;
     button.disabled = true;
-    state.refusal = await perform().then(
-      () => null,
-      (error) => error.message,
-    );
+    state.outcome = null;
+    await perform().catch((error) => {
+      state.outcome = ["bad", "That did not work", sentence(error.message)];
+    });
     button.disabled = false;
+    button.focus();
     refresh();
   }
   return h("button", { type: "button", class: danger && "danger", onclick }, label);
 }
 
+/** It asks first, and the answer applies to what was under the pointer then. */
+export const guardedAction = (label, perform, asking) =>
+  action(label, async () => (await confirmed(label, asking)) && perform(), asking);
+
 // An answer given on another page could act in another tenant.
 addEventListener("hashchange", () => document.getElementById("dialog").close("no"));
 
-function confirmed(question, detail, label, danger) {
+export function confirmed(label, { question, detail, danger }) {
   const dialog = document.getElementById("dialog");
   const answer = (value) => () => dialog.close(value);
   patch(dialog, [

@@ -1,9 +1,10 @@
 // The scheduler's HTTP API. Paths are relative, so that a proxy may serve it under a prefix.
 
-import { queryString, state } from "./state.js";
+import { isPerTenant, queryString, state } from "./state.js";
 
 const TOKEN = "graphmill-token";
 const PATIENCE_MS = 30_000;
+const READY_MS = 5000;
 
 export const SCHEDULER = new URL(".", location).href.replace(/\/$/, "");
 
@@ -27,22 +28,33 @@ export function path(parts, ...values) {
   return String.raw(parts, ...values.map(encodeURIComponent));
 }
 
-export const get = (route, query = {}) => send("GET", route + queryString(query));
-export const post = (route, body = {}) => send("POST", route, JSON.stringify(body));
+export const get = (route, query = {}) => send("GET", route + queryString(query), addressed());
+export const post = (route, body = {}) => send("POST", route, addressed(), JSON.stringify(body));
 
-async function send(method, route, body) {
+/** Whose the token is, whatever tenant the address names. */
+export const identify = () => send("GET", "identity");
+
+const addressed = () => isPerTenant(state.route.section) && state.route.query.tenant;
+
+/** Why the scheduler is not ready, if it says so. It answers this even with a frozen database. */
+export const whyUnready = () =>
+  fetch("readyz", { cache: "no-store", signal: AbortSignal.timeout(READY_MS) })
+    .then((response) => response.json())
+    .then(({ error }) => error)
+    .catch(() => null);
+
+async function send(method, route, tenant, body) {
   const headers = { Accept: "application/json" };
   if (token.get()) headers.Authorization = `Bearer ${token.get()}`;
-  if (state.identity && state.route.query.tenant) {
-    headers["Graphmill-Tenant"] = encodeURIComponent(state.route.query.tenant);
-  }
+  if (tenant) headers["Graphmill-Tenant"] = encodeURIComponent(tenant);
   let response, reply;
   try {
     const signal = AbortSignal.timeout(PATIENCE_MS);
     response = await fetch(`v1/${route}`, { method, headers, body, signal, cache: "no-store" });
     reply = await response.json();
-  } catch {
-    throw new Refusal(0, "the scheduler does not answer");
+  } catch ({ name }) {
+    const reason = name === "TimeoutError" && (await whyUnready());
+    throw new Refusal(0, reason || "the scheduler does not answer");
   }
   if (!response.ok) throw new Refusal(response.status, reply.error);
   return reply;

@@ -9,8 +9,8 @@ let pointer = null;
 
 /**
  * Each of `series` has a `label`, a `tone`, and `values` at `xs`, where null leaves a gap.
- * `x` has the axis's `ticks`, its `range`, and `show` for one value; `y` has `show`, the `least`
- * top that it may have, and `floating` if it need not reach zero.
+ * `x` has the axis's `ticks`, its `range`, `show` for one value, and any `marks`; `y` has `show`, the
+ * `least` top that it may have, and `floating` if it need not reach zero.
  */
 export function chart({ name, xs, series, x, y, blank }) {
   const values = series.flatMap((line) => line.values).filter((value) => value != null);
@@ -37,6 +37,13 @@ export function chart({ name, xs, series, x, y, blank }) {
         h("div.rule", { style: `bottom:${up(tick)}%` }, h("span", y.show(tick))),
       ),
       x.ticks.map((tick) => h("span.tick", { style: `left:${across(tick)}%` }, x.label(tick))),
+      (x.marks ?? []).map(({ at, label }) =>
+        h(
+          "div.mark",
+          { style: `left:${across(at)}%`, class: across(at) > 50 && "flipped" },
+          h("span", label),
+        ),
+      ),
       h(
         "svg",
         { viewBox: "0 0 100 100", preserveAspectRatio: "none" },

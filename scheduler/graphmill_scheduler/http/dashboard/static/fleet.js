@@ -1,15 +1,17 @@
 // What the overview and the workers' page both say of a worker.
 
-import { action } from "./actions.js";
+import { action, guardedAction } from "./actions.js";
 import { SCHEDULER, get, path, post } from "./api.js";
 import { h } from "./dom.js";
 import * as format from "./format.js";
+import { stallOf } from "./outages.js";
 import { empty, quiet, sessionLink } from "./parts.js";
 import { isOperator } from "./state.js";
 
 const COLOURS = 8;
 const colours = new Map();
 const VERBS = { run: "Running", build: "Building", op: "Running an op in", checkpoint: "Saving" };
+const STALLED_VERBS = { silent: "Last seen with", unreached: "Has not received" };
 
 export async function loadFleet() {
   const [workload, { workers }] = await Promise.all([get("workload"), get("workers")]);
@@ -68,18 +70,18 @@ export function activity(worker, { tasks }) {
   if (!task) return quiet(isOperator() ? "Idle" : "Nothing of yours");
   return h(
     "span",
-    `${VERBS[task.kind]} `,
+    `${STALLED_VERBS[stallOf(worker.id)] ?? VERBS[task.kind]} `,
     sessionLink(task),
     task.graph && ` · ${task.graph}`,
     task.kind === "run" && quiet(` · ${format.plural(task.jobs, "job")}`),
-    later.length > 0 && quiet(` · ${later.length} more in hand`),
+    later.length > 0 && quiet(` · ${later.length} more leased`),
   );
 }
 
 export function control({ id, state }) {
   if (!isOperator()) return null;
   if (state !== "active") return action("Resume", () => post(path`workers/${id}/resume`));
-  return action("Drain", () => post(path`workers/${id}/drain`), {
+  return guardedAction("Drain", () => post(path`workers/${id}/drain`), {
     question: `Drain ${id}?`,
     detail: "It finishes what it holds and saves its sessions, which then move. No job is lost.",
   });

@@ -46,4 +46,7 @@ export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 
 
 export const tensor = ({ dtype, shape }) => `${dtype}[${shape.join(", ")}]`;
 
+/** The token that did something. */
+export const actor = (by) => by && (by.label ?? by.id);
+
 export const sentence = (words) => words.charAt(0).toUpperCase() + words.slice(1);

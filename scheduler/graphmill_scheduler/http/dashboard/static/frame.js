@@ -4,7 +4,7 @@ import { token } from "./api.js";
 import { h } from "./dom.js";
 import { sentence } from "./format.js";
 import { icon } from "./parts.js";
-import { href, isPerTenant, refresh, state } from "./state.js";
+import { backTo, chosenTenant, href, isPerTenant, refresh, state } from "./state.js";
 
 const THEME = "graphmill-theme";
 const SECTIONS = ["overview", "workers", "sessions", "jobs"];
@@ -13,13 +13,12 @@ const brand = () => h("span.brand", h("img", { src: "static/logo.svg", alt: "" }
 
 export function frame(content, offline) {
   const { route, identity, live } = state;
-  const link = (section) =>
-    h(
-      "a",
-      { href: href(section), "aria-current": section === route.section && "page" },
-      icon(section),
-      sentence(section),
-    );
+  function link(section) {
+    const isCurrent = section === route.section;
+    const address = isCurrent && route.name ? backTo(section) : href(section);
+    const props = { href: address, "aria-current": isCurrent && "page" };
+    return h("a", props, icon(section), sentence(section));
+  }
   const [mood, word] = offline ? ["bad", "Offline"] : live ? ["good", "Live"] : ["warn", "Frozen"];
   return h(
     "div.frame",
@@ -97,13 +96,18 @@ function toggleLive() {
 
 function signOut() {
   token.clear();
+  startAfresh();
+}
+
+/** Only a new document is sure to hold nothing of what the last token was shown. */
+export function startAfresh() {
   history.replaceState(null, "", location.pathname);
   location.reload();
 }
 
 function tenantMenu() {
   const { route, identity, tenants } = state;
-  const shown = route.query.tenant ?? identity.tenant;
+  const shown = chosenTenant();
   const names = [...new Set([identity.tenant, shown, ...tenants.map(({ name }) => name)])].sort();
   if (!tenants.length || names.length < 2 || !isPerTenant(route.section)) return null;
   function onchange({ target }) {

@@ -1,9 +1,9 @@
-import { action } from "../actions.js";
+import { guardedAction } from "../actions.js";
 import { get, path, post } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
+import { jobBadge, stallOf } from "../outages.js";
 import {
-  badge,
   card,
   chip,
   empty,
@@ -15,7 +15,7 @@ import {
   sessionLink,
   table,
 } from "../parts.js";
-import { href, state } from "../state.js";
+import { backTo, chosenTenant, go, href, isOperator, state } from "../state.js";
 
 const SLOWEST = 25;
 const PHASES = {
@@ -23,12 +23,26 @@ const PHASES = {
   compute: ["Compute", "hue1"],
   copy_out: ["Copy out", "hue4"],
 };
+const STALLS = {
+  silent: "whose heartbeats have stopped",
+  unreached: "which has shown no sign of receiving it",
+};
 
 /** An ended job's profile never changes, and a dump may come with it, so it is fetched once. */
 let known = { id: null, profile: null };
 
-export async function load({ name }) {
-  const job = await get(path`jobs/${name}`);
+export async function load(route) {
+  const { name } = route;
+  const job = await get(path`jobs/${name}`).catch(async (error) => {
+    // Ids are unique across tenants, so an operator is taken to the one that has the job.
+    if (error.status === 404 && isOperator()) {
+      const { tenant } = await get(path`jobs/${name}/tenant`);
+      if (state.route === route && tenant !== chosenTenant()) {
+        go(href(`jobs/${name}`, { tenant }), { replace: true });
+      }
+    }
+    throw error;
+  });
   if (job.ended_at && known.id !== job.id) {
     const { profile } = await get(path`jobs/${name}/insights`).catch((error) => {
       if (error.status !== 404) throw error;
@@ -40,16 +54,17 @@ export async function load({ name }) {
 }
 
 export function view({ job, profile }) {
-  const cancel = action("Cancel job", () => post(path`jobs/${job.id}/cancel`), {
-    question: `Cancel job ${job.id}?`,
+  const cancel = guardedAction("Cancel job", () => post(path`jobs/${job.id}/cancel`), {
+    question: `Cancel job ${job.id} in the tenant ${chosenTenant()}?`,
     detail: "A write that its worker has already finished still takes effect.",
     danger: true,
   });
   return [
-    heading([h("span.mono", job.id), badge(job.status)], {
-      above: h("a", { href: href("jobs") }, "Jobs"),
-      actions: !job.ended_at && cancel,
+    heading([h("span.mono", job.id), jobBadge(job)], {
+      above: h("a", { href: backTo("jobs") }, "Jobs"),
+      actions: !job.ended_at && !job.cancelling && cancel,
     }),
+    progressNotice(job),
     job.waiting_for &&
       notice("busy", "Why it waits", "It is waiting for ", linked(job.waiting_for), "."),
     job.error &&
@@ -63,6 +78,24 @@ export function view({ job, profile }) {
     ),
     job.ended_at && job.started_at && profileCard(profile),
   ];
+}
+
+/** What its status alone does not say. */
+function progressNotice({ status, cancelling, worker }) {
+  if (cancelling && status === "running") {
+    return notice(
+      "warn",
+      "Cancelling",
+      "It writes variables, so it ends when its worker gives it up. ",
+      "If the worker finishes it first, it succeeds and takes effect.",
+    );
+  }
+  if (cancelling && status === "succeeded") {
+    return notice("warn", "Too late to cancel", "Its worker finished first, so it took effect.");
+  }
+  const stall = status === "running" && stallOf(worker);
+  if (!stall) return null;
+  return notice("warn", "Why it is stalled", `It is leased to ${worker}, ${STALLS[stall]}.`);
 }
 
 /** A reason may name the job that this one waits for. */
@@ -85,7 +118,8 @@ function details(job) {
       Attempts: job.attempts,
       "Jobs in its batch": job.batch_size,
       "Variables' version": job.version,
-      Tenant: state.route.query.tenant ?? state.identity.tenant,
+      Tenant: chosenTenant(),
+      "Submitted by": format.actor(job.submitted_by),
       Tags: job.tags.length
         ? h(
             "div.chips",
@@ -154,9 +188,9 @@ function profileCard(profile) {
     "Profile",
     `${extent}${format.plural(profile.length, "node")}, ${format.seconds(total)}`,
     table(slowest, {
-      Node: ({ node }) => h("span.mono", node),
-      "Layer.minor": ({ layer }) => (layer ? h("span.mono", layer) : null),
-      "Operator.wide.minor": ({ operator }) => h("span.mono", quiet(operator)),
+      "Node.name": ({ node }) => h("span.mono", node),
+      "Layer.name.minor": ({ layer }) => (layer ? h("span.mono", layer) : null),
+      "Operator.name.minor": ({ operator }) => h("span.mono", quiet(operator)),
       "Time.number": (node) => format.seconds(node.seconds),
       "Share.number": (node) => [
         format.percent(node.seconds / total),

@@ -3,6 +3,7 @@ import { chart, legend } from "../charts.js";
 import { h } from "../dom.js";
 import { activity, holdings, loadFleet, memory, noWorkers } from "../fleet.js";
 import * as format from "../format.js";
+import { stallOf, workerBadge } from "../outages.js";
 import {
   badge,
   card,
@@ -19,8 +20,6 @@ import { href, isOperator, state } from "../state.js";
 
 const WORKERS_SHOWN = 12;
 const SESSIONS_NAMED = 8;
-/** The tiles average this many samples. */
-const RECENT = 5;
 
 export async function load() {
   const [history, fleet] = await Promise.all([get("history"), loadFleet()]);
@@ -28,45 +27,92 @@ export async function load() {
 }
 
 export function view({ history, workload, workers }) {
-  const stranded = workload.waiting_seconds > 0 && !workers.some((w) => w.state === "active");
+  const hasActive = workers.some((worker) => worker.state === "active");
   return [
     heading("Overview", {
       below: isOperator() ? "The whole fleet" : `The tenant ${state.identity.tenant}`,
     }),
-    stranded &&
-      notice(
-        "warn",
-        "Jobs are waiting, and no worker takes work",
-        "They are safe, and start as soon as one joins or is resumed.",
-      ),
-    tiles(history.samples.slice(-RECENT), workload, workers),
+    workload.unfit > 0 &&
+      (hasActive
+        ? unfitCard(workload)
+        : notice(
+            "warn",
+            "Jobs are waiting, and no worker takes work",
+            "They are safe, and start as soon as one joins or is resumed.",
+          )),
+    h("div.periods", recentTiles(history.recent), presentTiles(workload, workers)),
     h("div.grid.charts", charts(history.samples)),
     workersCard(workers, workload),
     h("div.grid.halves", queuesCard(workload), state.tenants.length > 1 && tenantsCard()),
   ];
 }
 
-function tiles(recent, workload, workers) {
-  const mean = (name) => recent.reduce((sum, s) => sum + s[name], 0) / (recent.length || 1);
-  const timed = recent.findLast((sample) => sample.p50 != null);
-  const active = workers.filter((worker) => worker.state === "active").length;
-  const busy = new Set(workload.tasks.map((task) => task.worker)).size;
-  const failing = mean("failed") / (mean("failed") + mean("succeeded"));
-  return h(
-    "div.tiles",
-    tile(
-      "Jobs a second",
-      format.number(mean("succeeded")),
-      failing ? h("span.problem", `${format.percent(failing)} fail`) : "none failing",
-    ),
+const period = (name, ...tiles) =>
+  h("section", { "aria-label": name }, h("h2", name), h("div.tiles", tiles));
+
+function recentTiles({ seconds, succeeded, failed, p50, p99 }) {
+  // The window is a whole number of samples, and so a little longer than a minute.
+  const span = seconds >= 60 && seconds < 65 ? "minute" : format.seconds(Math.round(seconds));
+  return period(
+    `The last ${span}`,
+    tile("Jobs a second", format.number(succeeded / (seconds || 1)), [
+      `${format.count(succeeded)} succeeded`,
+      failed > 0 && [", ", h("span.problem", `${format.count(failed)} failed`)],
+    ]),
     tile(
       "Median latency",
-      format.seconds(timed?.p50),
-      timed ? `99% within ${format.seconds(timed.p99)}` : "submit to result",
+      format.seconds(p50),
+      succeeded ? `99% within ${format.seconds(p99)}` : "from submit to result",
     ),
-    tile("Queued", format.count(workload.queued), `${format.count(workload.running)} running`),
-    tile("Work waiting", format.seconds(workload.waiting_seconds), "of device time"),
-    tile("Active workers", `${active} of ${workers.length}`, `${busy} busy`),
+  );
+}
+
+function presentTiles({ queued, running, tasks, waiting_seconds: waiting }, workers) {
+  const active = workers.filter(({ id, state }) => state === "active" && stallOf(id) !== "silent");
+  const busy = new Set(tasks.map((task) => task.worker).filter((id) => !stallOf(id))).size;
+  return period(
+    "Now",
+    tile("Queued", format.count(queued), runningOf(running, tasks, " running")),
+    tile("Work waiting", format.seconds(waiting), "of device time"),
+    tile(
+      "Active workers",
+      `${active.length} of ${workers.length}`,
+      isOperator() ? `${busy} busy` : `${busy} busy for you`,
+    ),
+  );
+}
+
+/** Of so many jobs that these tasks hold, those on a stalled worker are shown apart. */
+function runningOf(leased, tasks, suffix) {
+  // A build may be a graph's first, which counts as no job.
+  const held = tasks.filter((task) => stallOf(task.worker) && task.kind !== "build");
+  const stalled = Math.min(
+    leased,
+    held.reduce((sum, task) => sum + task.jobs, 0),
+  );
+  return [
+    format.count(leased - stalled),
+    suffix,
+    stalled > 0 && [", ", h("span.problem", `${format.count(stalled)} stalled`)],
+  ];
+}
+
+const queueLink = ({ session, tenant }, jobs) =>
+  h("a", { href: href("jobs", { session, tenant, status: "queued" }) }, format.count(jobs));
+
+function unfitCard({ unfit, unfit_sessions: sessions }) {
+  const listed = sessions.reduce((sum, load) => sum + load.unfit, 0);
+  return h(
+    "div.flagged.warn",
+    card(
+      `${format.plural(unfit, "job")} ${unfit === 1 ? "fits" : "fit"} no worker`,
+      listed < unfit && `The ${sessions.length} sessions with the most`,
+      table(sessions, {
+        "Session.name": sessionLink,
+        "Waits for.name": (load) => format.sentence(load.waiting_for),
+        "Jobs.number": (load) => queueLink(load, load.unfit),
+      }),
+    ),
   );
 }
 
@@ -112,10 +158,10 @@ function workersCard(workers, workload) {
     "Workers",
     legend(largest.map(({ session, tone }) => ({ label: session, tone }))),
     table(shown, {
-      "Worker.fold": (worker) => h("a.mono", { href: href("workers") }, worker.id),
-      "Device.minor": (worker) => [worker.device, quiet(` ${worker.arch}`)],
-      State: (worker) => badge(worker.state),
-      "Doing.wide.wrap.minor": (worker) => activity(worker, workload),
+      "Worker.name": (worker) => h("a.mono", { href: href("workers") }, worker.id),
+      "Device.extra": (worker) => [worker.device, quiet(` ${worker.arch}`)],
+      State: (worker) => workerBadge(worker),
+      "Doing.name.minor": (worker) => activity(worker, workload),
       "Memory by session.roomy": memory,
     }),
     workers.length > shown.length &&
@@ -123,18 +169,19 @@ function workersCard(workers, workload) {
   );
 }
 
-function queuesCard({ sessions }) {
+function queuesCard({ sessions, tasks }) {
+  const tasksOf = ({ tenant, session }) =>
+    tasks.filter((task) => task.tenant === tenant && task.session === session);
   const most = Math.max(...sessions.map((load) => load.waiting_seconds)) || 1;
-  const queue = ({ session, tenant }) => href("jobs", { session, tenant, status: "queued" });
   return card(
     "Busiest sessions",
     null,
     sessions.length === 0
       ? empty("sessions", "Nothing is waiting", "Sessions with queued or running jobs show here.")
       : table(sessions, {
-          "Session.wide": (load) => [sessionLink(load), " ", load.paused && badge("paused")],
-          "Queued.number": (load) => h("a", { href: queue(load) }, format.count(load.queued)),
-          "Running.number.minor": (load) => format.count(load.running),
+          "Session.name.wide": (load) => [sessionLink(load), " ", load.paused && badge("paused")],
+          "Queued.number": (load) => queueLink(load, load.queued),
+          "Running.number.spare": (load) => runningOf(load.running, tasksOf(load)),
           "Work waiting.number": (load) => [
             format.seconds(load.waiting_seconds),
             meter(load.waiting_seconds / most),
@@ -150,10 +197,10 @@ function tenantsCard() {
     "Tenants",
     null,
     table(tenants.slice(0, 10), {
-      "Tenant.wide": ({ name }) => h("a", { href: href("sessions", { tenant: name }) }, name),
-      "Weight.number.minor": (tenant) => format.number(tenant.weight),
+      "Tenant.name.wide": ({ name }) => h("a", { href: href("sessions", { tenant: name }) }, name),
+      "Weight.number.spare": (tenant) => format.number(tenant.weight),
       "Queued.number": (tenant) => format.count(tenant.waiting),
-      "Stored.number.minor": (tenant) => format.bytes(tenant.stored_bytes),
+      "Stored.number.spare": (tenant) => format.bytes(tenant.stored_bytes),
       "Device time.number": (tenant) => [
         format.seconds(tenant.device_seconds),
         meter(tenant.device_seconds / most),

@@ -1,10 +1,10 @@
 import { action } from "../actions.js";
 import { get, path, post } from "../api.js";
-import { chart, ticks } from "../charts.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { badge, card, chip, empty, heading, notice, quiet, table, tile } from "../parts.js";
-import { href, redraw } from "../state.js";
+import { backTo, chosenTenant, href, redraw } from "../state.js";
+import { curves, evaluationsCard, metrics, progress } from "../training.js";
 import { badges } from "./sessions.js";
 
 const ROWS = 200;
@@ -16,9 +16,10 @@ let sought = { session: null, text: "" };
 
 export async function load({ name }) {
   const base = path`sessions/${name}`;
-  const [session, { graphs }, { variables }, { checkpoints }] = await Promise.all(
-    ["", "/graphs", "/variables", "/checkpoints"].map((part) => get(base + part)),
-  );
+  const [session, { graphs }, { variables }, { checkpoints }, evaluations] = await Promise.all([
+    ...["", "/graphs", "/variables", "/checkpoints"].map((part) => get(base + part)),
+    allEvaluations(base),
+  ]);
   const charted = graphs.filter((graph) => graph.options.summary).slice(0, CHARTED_GRAPHS);
   const summaries = await Promise.all(
     charted.map(async (graph) => ({
@@ -26,21 +27,29 @@ export async function load({ name }) {
       ...(await get(base + path`/graphs/${graph.name}/curves`)),
     })),
   );
-  return { session, graphs, variables, checkpoints, summaries };
+  return { session, graphs, variables, checkpoints, summaries, evaluations };
 }
 
-export function view({ session, graphs, variables, checkpoints, summaries }) {
+async function allEvaluations(base, after) {
+  const { evaluations, next } = await get(`${base}/evaluations`, { after });
+  return next ? evaluations.concat(await allEvaluations(base, next)) : evaluations;
+}
+
+export function view({ session, graphs, variables, checkpoints, summaries, evaluations }) {
   const { name } = session;
-  const change = session.paused ? "resume" : "pause";
+  const isHeld = session.paused || (session.stopped && session.state === "open");
+  const change = isHeld ? "resume" : "pause";
   return [
     heading([name, badges(session)], {
-      above: h("a", { href: href("sessions") }, "Sessions"),
+      above: h("a", { href: backTo("sessions") }, "Sessions"),
+      below: `In the tenant ${chosenTenant()}`,
       actions: [
         h("a.button", { href: href("jobs", { session: name }) }, "Its jobs"),
         action(format.sentence(change), () => post(path`sessions/${name}/${change}`)),
       ],
     }),
     session.broken && notice("bad", "Its jobs fail until it is restored", session.broken),
+    session.stopped && notice("warn", "Its training has stopped", format.sentence(session.stopped)),
     session.drift && notice("warn", "A replayed write gave another result", session.drift),
     h(
       "div.tiles",
@@ -53,53 +62,17 @@ export function view({ session, graphs, variables, checkpoints, summaries }) {
       ),
       tile("Device", session.options.device ?? "any", "that its jobs ask for"),
     ),
+    progress(session, graphs, evaluations),
     curves(summaries, graphs),
-    graphsCard(name, graphs),
+    evaluationsCard(evaluations),
+    graphsCard(name, graphs, variables),
     h("div.grid.lopsided.ragged", variablesCard(name, variables), checkpointsCard(checkpoints)),
   ];
 }
 
-function curves(summaries, graphs) {
-  const cards = summaries.flatMap(({ graph, curves, stride }) =>
-    curves.map((curve) => curveCard(graph, curve, stride)),
-  );
-  if (cards.length) return h("div.grid.halves", cards);
-  return (
-    graphs.some((graph) => graph.options.optimizer) &&
-    card(
-      "Loss",
-      null,
-      empty(
-        "overview",
-        "No curve yet",
-        "A graph's curves are its summary outputs, as in",
-        'session.add_graph(..., summary="loss")',
-      ),
-    )
-  );
-}
-
-function curveCard(graph, { name: label, steps, values }, stride) {
-  const name = `${graph} · ${label}`;
-  const range = [steps[0], Math.max(steps.at(-1), steps[0] + 1)];
-  const x = {
-    range,
-    ticks: ticks(...range, 1).filter((step) => step >= range[0] && step <= range[1]),
-    label: format.number,
-    show: (step) => `step ${format.count(step)}`,
-  };
-  const last = values.at(-1);
-  const aside = [
-    last == null ? h("b.problem", "not finite") : h("b", format.number(last)),
-    ` at step ${format.count(steps.at(-1))}`,
-    stride > 1 && ` · 1 step in ${stride}`,
-  ];
-  const series = [{ label, values, tone: "hue0", filled: true }];
-  const y = { show: format.number, floating: true };
-  return card(name, aside, chart({ name, xs: steps, series, x, y, blank: "No value is finite" }));
-}
-
-function graphsCard(session, graphs) {
+function graphsCard(session, graphs, variables) {
+  const weight = (names) =>
+    [...new Set(names)].reduce((sum, n) => sum + (variables[n]?.bytes ?? 0), 0);
   const ports = (list) =>
     list.map((port) => h("div.mono", port.name, quiet(` ${format.tensor(port)}`)));
   return card(
@@ -108,35 +81,39 @@ function graphsCard(session, graphs) {
     graphs.length === 0
       ? empty("sessions", "No graphs", "Add one with", "session.add_graph(name, model)")
       : table(graphs.slice(0, ROWS), {
-          Graph: (graph) => [
+          "Graph.name": (graph) => [
             h("a", { href: href("jobs", { session, graph: graph.name }) }, graph.name),
             graph.notice && h("p.remark", graph.notice),
           ],
-          Build: (graph) => badge(graph.needs_rebuild ? "needs rebuild" : "built"),
-          "Inputs.wrap.minor": (graph) => ports(graph.signature.inputs),
-          "Outputs.wrap.minor": (graph) => ports(graph.signature.outputs),
-          "Options.wrap.minor": (graph) =>
+          Build: ({ built, needs_rebuild: stale }) =>
+            badge(built ? (stale ? "needs rebuild" : "built") : "not built yet"),
+          "Inputs.name.extra": (graph) => ports(graph.signature.inputs),
+          "Outputs.name.extra": (graph) => ports(graph.signature.outputs),
+          "Options.name.minor": (graph) =>
             h(
               "div.chips",
               traits(graph).map((trait) => chip(trait)),
             ),
           "Variables.number.minor": (graph) => [
             format.count(graph.variables.length),
-            quiet(` · ${format.bytes(graph.bytes)}`),
+            quiet(` · ${format.bytes(weight(graph.variables))}`),
           ],
-          "Steps.number": (graph) => format.count(graph.steps),
+          "Memory needed.number.minor": (graph) => [
+            format.bytes(graph.bytes),
+            graph.options.optimizer && h("p.remark", "with gradients and optimiser state"),
+          ],
+          "Jobs done.number": (graph) => format.count(graph.steps),
         }),
   );
 }
 
 /** What sets a graph apart from one with no options. */
-function traits({ options, writes, steps, needs_rebuild: stale }) {
+function traits({ options, writes, built }) {
   // Until its first build, every graph counts as one that writes.
-  const known = steps > 0 || !stale;
   const chosen = Object.keys(DEFAULTS).filter((name) => options[name] !== DEFAULTS[name]);
   const show = (value) => (typeof value === "object" ? JSON.stringify(value) : value);
   return [
-    options.optimizer?.name ?? (writes && known && "writes"),
+    options.optimizer?.name ?? (writes && built && "writes"),
     ...[...NO_DEFAULT, ...chosen].map((name) => options[name] && `${name}=${show(options[name])}`),
   ].filter(Boolean);
 }
@@ -156,6 +133,10 @@ function variablesCard(session, variables) {
     value: sought.text,
     oninput,
   });
+  function origin({ version, modified }) {
+    if (version > 0) return `set by write ${format.count(version)}`;
+    return modified ? "changed" : quiet("as uploaded");
+  }
   const marked = (changed, words) => (changed ? h("span.badge.busy", words) : quiet(words));
   return card(
     "Variables",
@@ -169,15 +150,15 @@ function variablesCard(session, variables) {
       : h(
           "div.tall",
           table(found.slice(0, ROWS), {
-            "Name.wide": ({ name }) => h("span.mono", name),
-            "Tensor.minor": (variable) => h("span.mono.quiet", format.tensor(variable)),
-            Format: ({ layout, dtype, resident_dtype: resident }) => [
+            "Name.name": ({ name }) => h("span.mono", name),
+            "Tensor.name.minor": (variable) => h("span.mono.quiet", format.tensor(variable)),
+            Value: origin,
+            "Format.wrap.spare": ({ layout, dtype, resident_dtype: resident, changes }) => [
               marked(layout !== "contiguous", layout),
               " ",
               resident !== dtype && marked(true, resident),
+              changes > 0 && h("p.remark", `converted ${format.plural(changes, "time")}`),
             ],
-            "Changes.number": (variable) => format.count(variable.changes),
-            "Version.number.minor": (variable) => format.count(variable.version),
           }),
         ),
     found.length > ROWS && h("footer.pager", quiet(`The first ${ROWS}. Search to find the rest.`)),
@@ -187,7 +168,7 @@ function variablesCard(session, variables) {
 function checkpointsCard(checkpoints) {
   return card(
     "Checkpoints",
-    format.count(checkpoints.length),
+    checkpoints.length > 0 && `${format.count(checkpoints.length)} · with any optimiser state`,
     checkpoints.length === 0
       ? empty(
           "sessions",
@@ -198,9 +179,12 @@ function checkpointsCard(checkpoints) {
       : h(
           "div.tall",
           table(checkpoints.toReversed().slice(0, ROWS), {
-            "Name.wide": ({ name, automatic }) => (automatic ? quiet(name) : name),
-            "Version.number": (checkpoint) => format.count(checkpoint.version),
-            "Size.number.minor": (checkpoint) => format.bytes(checkpoint.bytes),
+            "Name.name.wide": ({ name, automatic, notes, ...checkpoint }) => [
+              automatic ? quiet(name) : name,
+              [metrics(checkpoint), notes].map((text) => text && h("p.aside.wrap", text)),
+            ],
+            "Step.number": (checkpoint) => format.count(checkpoint.step),
+            "Size.number.spare": (checkpoint) => format.bytes(checkpoint.bytes),
             "Taken.number": (checkpoint) => format.moment(checkpoint.created_at),
           }),
         ),

@@ -2,18 +2,20 @@ import { get } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { badge, empty, heading, pager, sessionLink, table } from "../parts.js";
+import { chosenTenant } from "../state.js";
 
 export const load = ({ query }) => get("sessions", { after: query.after, limit: 100 });
 
 export const badges = (session) => [
   badge(session.paused ? "paused" : session.state),
+  session.stopped && badge("stopped"),
   session.broken && badge("broken"),
   session.drift && badge("drifted"),
 ];
 
 export function view({ sessions, next }) {
   return [
-    heading("Sessions", { below: "Graphs that share variables, and the queue of their jobs" }),
+    heading("Sessions", { below: `The tenant ${chosenTenant()}` }),
     h(
       "div.card",
       sessions.length === 0
@@ -24,14 +26,15 @@ export function view({ sessions, next }) {
             'graphmill.connect().session("demo")',
           )
         : table(sessions, {
-            Session: ({ name }) => sessionLink({ session: name }),
-            State: badges,
-            "Device.minor": (session) => session.options.device ?? "any",
+            "Session.name": ({ name }) => sessionLink({ session: name }),
+            "State.wrap": badges,
+            "Device.name.minor": (session) => session.options.device ?? "any",
             "Queued.number": (session) => format.count(session.queued),
-            "Running.number": (session) => format.count(session.running),
+            "Running.number.minor": (session) => format.count(session.running),
             "Writes.number.minor": (session) => format.count(session.version),
             "Unsaved.number.minor": (session) => format.count(session.unsaved),
-            "Created.number.minor": (session) => format.moment(session.created_at),
+            "Created by.name.extra": (session) => format.actor(session.created_by),
+            "Created.number.extra": (session) => format.moment(session.created_at),
           }),
       pager("sessions", next),
     ),

@@ -1,7 +1,8 @@
 import { h } from "../dom.js";
 import { activity, control, holdings, loadFleet, memory, noWorkers } from "../fleet.js";
 import * as format from "../format.js";
-import { badge, chip, facts, heading, quiet, sessionLink } from "../parts.js";
+import { workerBadge } from "../outages.js";
+import { chip, facts, heading, quiet, sessionLink } from "../parts.js";
 
 export const load = loadFleet;
 
@@ -23,7 +24,7 @@ function workerCard(worker, workload) {
   return h(
     "section.card",
     { key: worker.id, "aria-label": worker.id },
-    h("header", h("h2", h("span.mono", worker.id), badge(worker.state)), control(worker)),
+    h("header", h("h2", h("span.mono", worker.id), workerBadge(worker)), control(worker)),
     h(
       "div.body",
       h("p", activity(worker, workload)),
@@ -42,8 +43,7 @@ function workerCard(worker, workload) {
             "li",
             { class: holding.tone },
             h("i"),
-            sessionLink(holding),
-            quiet(holding.graphs.join(", ")),
+            h("span", sessionLink(holding), " ", quiet(holding.graphs.join(", "))),
             h("b", format.bytes(holding.bytes)),
           ),
         ),

@@ -1,4 +1,4 @@
-"""A folder of images as a table of their paths, and the files that a table's paths lead to."""
+"""A folder of images or recordings as a table of paths, and the files that such paths lead to."""
 
 import hashlib
 import os
@@ -6,17 +6,46 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from graphmill.files.snapshots import InputChanged
 from graphmill.files.tables import Row, Table
 from graphmill_models.errors import InvalidInput
 
-SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+
+class Media(NamedTuple):
+    """The kind of file that a model reads whole."""
+
+    noun: str
+    suffixes: tuple[str, ...]
+
+    def paths(self, folder: Path) -> Iterator[Path]:
+        """Every such file under the folder, in the same order each time."""
+        return (path for path in visible_files(folder) if path.suffix.lower() in self.suffixes)
 
 
-def image_paths(folder: Path) -> Iterator[Path]:
-    """Every image under the folder, in the same order each time."""
-    return (path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES)
+IMAGES = Media(
+    "images", (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+)
+RECORDINGS = Media(
+    "recordings",
+    (
+        *(".aac", ".aif", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".m4b", ".mka", ".mkv"),
+        *(
+            ".mov",
+            ".mp3",
+            ".mp4",
+            ".mpeg",
+            ".mpga",
+            ".oga",
+            ".ogg",
+            ".opus",
+            ".wav",
+            ".webm",
+            ".wma",
+        ),
+    ),
+)
 
 
 def visible_files(folder: Path) -> Iterator[Path]:
@@ -28,22 +57,23 @@ def visible_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
 
 
-def read_folder(folder: Path) -> Table:
-    """Lists the images once, so that those added later neither join nor shift the rows."""
+def read_folder(folder: Path, media: Media = IMAGES) -> Table:
+    """Lists the files once, so that those added later neither join nor shift the rows."""
     names, others = [], []
     for path in visible_files(folder):
-        if path.suffix.lower() in SUFFIXES:
+        if path.suffix.lower() in media.suffixes:
             names.append(path.relative_to(folder).as_posix())
         else:
             others.append(path)
     if not names:
-        raise InvalidInput(f"{folder} holds no images; expected {', '.join(SUFFIXES)} files")
+        expected = ", ".join(media.suffixes)
+        raise InvalidInput(f"{folder} holds no {media.noun}; expected {expected} files")
 
     def rows() -> Iterator[Row]:
-        return map(image_row, names)
+        return map(path_row, names)
 
     notices = skipped_notice(folder, others)
-    return Table(str(folder), ["path"], len(names), rows, folder, of_images=True, notices=notices)
+    return Table(str(folder), ["path"], len(names), rows, folder, of_media=True, notices=notices)
 
 
 def skipped_notice(folder: Path, others: list[Path]) -> list[str]:
@@ -52,18 +82,18 @@ def skipped_notice(folder: Path, others: list[Path]) -> list[str]:
     return [f"{folder}: skipped other files ({skipped})"] if others else []
 
 
-def read_image(path: Path) -> Table:
+def read_one(path: Path) -> Table:
     return Table(
-        str(path), ["path"], 1, lambda: iter([image_row(path.name)]), path.parent, of_images=True
+        str(path), ["path"], 1, lambda: iter([path_row(path.name)]), path.parent, of_media=True
     )
 
 
-def image_row(path: str) -> Row:
+def path_row(path: str) -> Row:
     printable = path.encode(errors="replace").decode()
     return Row({"path": printable}, None if printable == path else "the file's name is not UTF-8")
 
 
-class ImageFiles:
+class MediaFiles:
     """Notes how each file stands when a run is planned, since the run opens it much later."""
 
     def __init__(self, folder: Path | None, names: Iterable[str]) -> None:
