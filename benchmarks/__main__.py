@@ -21,17 +21,21 @@ MEASURES = {
     "lone": "latency",
     "text": "throughput",
     "image": "throughput",
+    "embeddings": "embeddings",
     "serving": "serving",
+    "generation": "generation",
     "memory": "volume",
     "backlog": "volume",
     "startup": "startup",
     "training": "training",
+    "tuning": "tuning",
     "recovery": "recovery",
     "fairness": "fairness",
     "swapping": "swapping",
     "isolation": "isolation",
     "scale": "scale",
 }
+ROUNDS = 3
 
 
 def parse() -> argparse.Namespace:
@@ -40,6 +44,7 @@ def parse() -> argparse.Namespace:
     add("measures", nargs="*", help=f"any of {', '.join(MEASURES)} (default: all)")
     add("--device", default="cpu", help="cpu or cuda:N (default: cpu)")
     add("--threads", type=int, default=1, help="compute threads of every contestant (default: 1)")
+    add("--rounds", type=int, help=f"of each race (default: {ROUNDS}, or 1 with --quick)")
     add("--quick", action="store_true", help="tiny sizes, only to see that it works")
     add("--only-graphmill", action="store_true", help="start no peers")
     add("--render", action="store_true", help="measure nothing; redraw from the stored figures")
@@ -49,6 +54,10 @@ def parse() -> argparse.Namespace:
         parser.error(f"unknown measure {unknown[0]!r}; expected any of {', '.join(MEASURES)}")
     if arguments.threads < 1:
         parser.error(f"--threads must be at least 1; got {arguments.threads}")
+    if arguments.rounds is None:
+        arguments.rounds = 1 if arguments.quick else ROUNDS
+    if arguments.rounds < 1:
+        parser.error(f"--rounds must be at least 1; got {arguments.rounds}")
     if not (arguments.output or arguments.quick or arguments.only_graphmill):
         arguments.output = ROOT / "docs"
     return arguments
@@ -58,6 +67,7 @@ def measure(name: str, plan: Plan) -> Record:
     began = time.monotonic()
     findings = getattr(import_module(f"benchmarks.measures.{MEASURES[name]}"), name)(plan)
     flags = " --quick" * plan.quick + " --only-graphmill" * plan.only_graphmill
+    flags += f" --rounds {plan.rounds}" * (plan.rounds != ROUNDS)
     command = f"python -m benchmarks {name} --device {plan.device} --threads {plan.threads}{flags}"
     machine = machines.describe(plan.device)
     return Record(command, str(date.today()), machine, round(time.monotonic() - began), findings)
@@ -76,7 +86,7 @@ def main() -> int:
     failed = []
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         flags = (arguments.quick, arguments.only_graphmill)
-        plan = Plan(arguments.device, arguments.threads, *flags, Path(scratch))
+        plan = Plan(arguments.device, arguments.threads, *flags, Path(scratch), arguments.rounds)
         for name in (name for name in MEASURES if name in (arguments.measures or MEASURES)):
             print(f"measuring {name}", file=sys.stderr)
             try:

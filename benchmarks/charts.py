@@ -10,6 +10,7 @@ PANELS = {
     "lone": ("A lone tiny job", "milliseconds; shorter is better"),
     "text": ("DistilBERT", "jobs a second; longer is better"),
     "image": ("ResNet-50", "jobs a second; longer is better"),
+    "embeddings": ("MiniLM embeddings", "jobs a second; longer is better"),
 }
 
 _MARGIN, _WIDTH, _LABELS, _BARS, _HEAD, _ROW = 20, 440, 178, 180, 40, 24

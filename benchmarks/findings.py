@@ -21,13 +21,16 @@ class Figure(Struct, omit_defaults=True):
 
 class Target(Struct, omit_defaults=True):
     label: str
-    value: float
+    value: float | None
+    """None if this machine cannot measure it."""
     unit: str
     least: float | None = None
     most: float | None = None
 
     @property
     def met(self) -> bool:
+        if self.value is None:
+            return False
         high_enough = self.least is None or self.value >= self.least
         return high_enough and (self.most is None or self.value <= self.most)
 

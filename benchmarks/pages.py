@@ -63,6 +63,8 @@ def _targets(targets: Sequence[Target]) -> str:
 def _target(target: Target) -> tuple[str, str, str, str]:
     bounds = {"at least": target.least, "at most": target.most}
     wanted = [f"{word} {_quantity(n, target.unit)}" for word, n in bounds.items() if n is not None]
+    if target.value is None:
+        return target.label, " and ".join(wanted), "not measured", ""
     verdict = "met" if target.met else "**missed**"
     return target.label, " and ".join(wanted), _quantity(target.value, target.unit), verdict
 

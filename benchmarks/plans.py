@@ -18,10 +18,7 @@ class Plan:
     only_graphmill: bool
     scratch: Path
     """Removed at the end of the run. Databases live here, so its disk is part of the result."""
-
-    @property
-    def rounds(self) -> int:
-        return self.size(3, 1)
+    rounds: int
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full

@@ -34,7 +34,7 @@ def run_scheduler(marks: int) -> int:
     from graphmill_scheduler.jobs import submissions
     from graphmill_scheduler.pipeline import outbox
 
-    probe(marks, submissions, "submit", "submitting")
+    probe(marks, submissions, "submit_singles", "submitting")
     probe(marks, reports, "accept", "accepting")
     probe(marks, outbox.Outbox, "publish", "committed")
     return main()

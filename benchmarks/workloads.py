@@ -25,7 +25,7 @@ class Workload:
     pool: list[Inputs]
     """A round is a whole number of passes over these."""
     batch: int
-    """The most rows in a batch: for Graphmill, the limit and a client that batches by hand."""
+    """The most rows in a batch: for Graphmill, the plain loop and a client that batches by hand."""
     peer_batch: int
     """The most requests that a peer joins, in the order of their arrival."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -66,10 +66,14 @@ class Texts:
     def jobs(self, number: int) -> list[str]:
         return list(islice(cycle(self.pool), number))
 
+    def answers(self, number: int) -> Array:
+        return np.resize(self._answers, (number, self._answers.shape[1]))
+
     def check(self, outputs: Sequence[Array], number: int) -> None:
         """So tightly that no contestant can have lowered the precision."""
-        expected = np.resize(self._answers, (number, self._answers.shape[1]))
-        np.testing.assert_allclose(np.stack(outputs), expected, 0, 1e-5, equal_nan=False)
+        np.testing.assert_allclose(
+            np.stack(outputs), self.answers(number), 0, 1e-5, equal_nan=False
+        )
 
 
 def tiny(plan: Plan) -> Workload:
@@ -98,10 +102,10 @@ def reviews() -> list[str]:
         return [row["text"] for row in csv.DictReader(file)]
 
 
-def sentences() -> list[Inputs]:
+def sentences(model: str = models.DISTILBERT) -> list[Inputs]:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(models.DISTILBERT)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     encoded = [tokenizer(text, return_tensors="np") for text in reviews()]
     return [{name: tokens[name] for name in ("input_ids", "attention_mask")} for tokens in encoded]
 

@@ -11,7 +11,7 @@ from benchmarks.plans import ROOT, Plan
 
 @pytest.fixture
 def workload(tmp_path):
-    return workloads.tiny(Plan("cpu", 1, True, True, tmp_path))
+    return workloads.tiny(Plan("cpu", 1, True, True, tmp_path, 1))
 
 
 def record(label, ratio):
@@ -35,6 +35,15 @@ def test_a_run_replaces_only_its_own_figures(tmp_path):
     assert "| fresh | at least 4 | 4 | met |\n| kept | at least 4 | 3.9 | **missed** |" in page
     assert "| fresh | 2 jobs/s | 1 to 9 |" in page
     assert "stale" not in page + (tmp_path / pages.CHART).read_text()
+
+
+def test_a_target_that_this_machine_cannot_measure_is_neither_met_nor_missed(tmp_path):
+    pages.update(tmp_path, {"tiny": record("bf16", None)})
+    assert "| bf16 | at least 4 | not measured |  |" in (tmp_path / pages.PAGE).read_text()
+
+
+def test_a_models_arithmetic_is_two_operations_a_weight(workload):
+    assert workload.eager.operations(workload.pool[:3]) == 2 * (256 * 256 + 256 * 10)
 
 
 def test_the_page_shows_the_stored_figures(tmp_path):

@@ -12,7 +12,7 @@ from time import monotonic
 import graphmill
 from benchmarks import clusters, probes, workloads
 from benchmarks.findings import Figure, Findings, Target
-from benchmarks.measures.throughput import CELERY, LIMIT
+from benchmarks.measures.throughput import CELERY, LOOP
 from benchmarks.peers import servers
 from benchmarks.plans import ROOT, Plan
 from benchmarks.races import checked, one_by_one
@@ -41,13 +41,13 @@ def lone(plan: Plan) -> Findings:
         contestants = {
             RUN: one_by_one(lambda job: graph.run(job)["output"]),
             **{name: peer.contestant(1) for name, peer in peers.items()},
-            LIMIT: one_by_one(workload.eager.run),
+            LOOP: one_by_one(workload.eager.run),
         }
         times: dict[str, list[float]] = {name: [] for name in contestants}
         for _ in range(1 + plan.rounds):
             for name, run in contestants.items():
                 times[name].append(1e3 * median(checked(workload, run, jobs).waits))
-    figures = {name: Figure(name, "ms", ms[1:], name == LIMIT) for name, ms in times.items()}
+    figures = {name: Figure(name, "ms", ms[1:], name == LOOP) for name, ms in times.items()}
     targets = []
     if peers:
         ratio = figures[RUN].value / figures[CELERY].value

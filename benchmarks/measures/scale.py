@@ -1,7 +1,11 @@
 """What a fleet of ten times the size costs the real scheduler, and the placement function."""
 
 import asyncio
+import resource
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import astuple
+from itertools import chain
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple, NoReturn
@@ -19,7 +23,9 @@ from benchmarks.simulations import placement, workers
 from graphmill.convert import convert
 from graphmill_models import limits
 from graphmill_models.api.jobs import SUBMIT, Submit
+from graphmill_models.errors import Busy
 from graphmill_models.http import exchanges
+from tests.services import Postgres
 
 GROWTH = 12
 """What "about ten times the work" allows."""
@@ -37,68 +43,95 @@ class _Reading(NamedTuple):
     lost: int
 
 
+class _Fleet(NamedTuple):
+    size: int
+    job_seconds: float
+    round_seconds: float
+    database: str = "SQLite"
+
+    def __str__(self) -> str:
+        return f"{self.size:,} workers with {self.job_seconds:g} s tasks, on {self.database}"
+
+
+class _Found(NamedTuple):
+    busy: Figure
+    resident: Figure
+    cost: Figure
+    core: Figure
+    lost: Figure
+
+
 def scale(plan: Plan) -> Findings:
-    fleets, seconds = plan.size((20, 200), (2, 20)), plan.size(3, 1)
-    (small, small_cost), (large, large_cost) = (_real(plan, size, seconds) for size in fleets)
-    pure, targets = _pure(plan)
-    label = f"the scheduler's processor time a job with {fleets[1]} workers, against {fleets[0]}"
-    growth = Target(label, large_cost / small_cost, "times", most=GROWTH / 10)
+    fleets = plan.size(
+        (_Fleet(20, 0.2, 3), _Fleet(200, 0.2, 3), _Fleet(1000, 2, 8, "PostgreSQL")),
+        (_Fleet(2, 0.2, 1), _Fleet(20, 0.2, 1)),
+    )
+    small, large, *_ = found = [_real(plan, fleet) for fleet in fleets]
+    pure, pure_targets = _pure(plan)
+    label = f"the scheduler's time a job with {fleets[1].size} workers, against {fleets[0].size}"
+    shares = [large.busy, large.resident, *(largest.busy for largest in found[2:])]
+    targets = [
+        *(Target(share.label, share.value, "%", least=90) for share in shares),
+        Target(label, large.cost.value / small.cost.value, "times", most=GROWTH / 10),
+    ]
+    lengths = " or ".join(dict.fromkeys(f"{fleet.round_seconds:g}" for fleet in fleets))
     sizes = (
-        f"The scheduler: {plan.rounds} rounds of {seconds} s, with {SESSIONS_A_WORKER} sessions a "
-        f"worker, each with one job of {workers.JOB_SECONDS:g} s always outstanding. `place`: "
+        f"The scheduler: {plan.rounds} rounds of {lengths} s, with {SESSIONS_A_WORKER} sessions a "
+        f"worker, each with one job always outstanding. `place`: "
         f"{plan.rounds} rounds of {_ticks(plan)} passes, {placement.TICK_SECONDS:g} simulated "
         f"seconds apart, with jobs of {placement.JOB_SECONDS:g} s arriving for "
-        f"{placement.LOAD:.0%} of the fleet's time.\n\n"
-        f"At the larger fleet's cost for a job, the scheduler fills its core at about "
-        f"{1e3 / large_cost:,.0f} tasks a second, which is "
-        f"{1e3 / large_cost * workers.JOB_SECONDS:,.0f} workers with tasks of this length."
+        f"{placement.LOAD:.0%} of the fleet's time."
     )
-    return Findings(sizes, [*small, *large, *pure], [growth, *targets])
+    return Findings(sizes, [*chain(*found), *pure], [*targets, *pure_targets])
 
 
-def _real(plan: Plan, size: int, seconds: float) -> tuple[list[Figure], float]:
-    """Its figures, and the scheduler's milliseconds of processor time for a job."""
+def _real(plan: Plan, simulated: _Fleet) -> _Found:
     job = workloads.tiny(plan).pool[0]
     model = convert(models.load("tiny"), example=torch.from_numpy(job["x"]))
     request = Submit([clusters.item(job)], wait=limits.POLL_SECONDS)
-    sessions = [f"s{n}" for n in range(size * SESSIONS_A_WORKER)]
-    with clusters.fleet(plan) as fleet:
-        for name in sessions:
-            fleet.client.session(name).add_graph("tiny", model)
+    sessions = [f"s{n}" for n in range(simulated.size * SESSIONS_A_WORKER)]
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with _database(simulated) as url, clusters.fleet(plan, database=url) as fleet:
+        first = fleet.client.session(sessions[0])
+        first.add_graph("tiny", model)
+        for name in sessions[1:]:
+            first.fork(name)
         process = psutil.Process(fleet.services[-1].pid)
-        drive = _drive(fleet.url, process, size, sessions, request, [seconds] * plan.rounds)
-        rounds = uvloop.run(drive)
-    name, possible = f"Scheduler, {size} workers", size / workers.JOB_SECONDS
-    cost = Figure(
-        f"{name}: its processor time for a job, with its decision and heartbeats",
-        "ms",
-        [1e3 * r.processor_seconds / r.jobs for r in rounds],
+        rounds = uvloop.run(_drive(fleet.url, process, simulated, sessions, request, plan.rounds))
+
+    def figure(what: str, unit: str, of: Callable[[_Reading], float]) -> Figure:
+        return Figure(f"{simulated}: {what}", unit, list(map(of, rounds)))
+
+    possible = simulated.size / simulated.job_seconds
+    return _Found(
+        figure("busy", "%", lambda r: 100 * r.jobs / r.seconds / possible),
+        figure("variables resident", "%", lambda r: 100 * r.resident / r.jobs),
+        figure("the scheduler's time a job", "ms", lambda r: 1e3 * r.processor_seconds / r.jobs),
+        figure("its use of a core", "%", lambda r: 100 * r.processor_seconds / r.seconds),
+        figure("leases taken back, a round", "", lambda r: r.lost),
     )
-    figures = [
-        Figure(
-            f"{name}, who could do {possible:,.0f} jobs/s",
-            RATE,
-            [r.jobs / r.seconds for r in rounds],
-        ),
-        cost,
-        Figure(
-            f"{name}: its use of a core",
-            "%",
-            [100 * r.processor_seconds / r.seconds for r in rounds],
-        ),
-        Figure(f"{name}: variables resident", "%", [100 * r.resident / r.jobs for r in rounds]),
-        Figure(f"{name}: leases taken back, a round", "", [r.lost for r in rounds]),
-    ]
-    return figures, cost.value
+
+
+@contextmanager
+def _database(simulated: _Fleet) -> Iterator[str | None]:
+    if simulated.database == "SQLite":
+        yield None
+        return
+    server = Postgres(syncs=True)
+    try:
+        yield server.start().create_database()
+    finally:
+        server.remove()
 
 
 async def _drive(
     url: str,
     process: psutil.Process,
-    size: int,
+    simulated: _Fleet,
     sessions: list[str],
     request: Submit,
-    rounds: list[float],
+    rounds: int,
 ) -> list[_Reading]:
     tally, connector = workers.Tally(), aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
 
@@ -107,12 +140,16 @@ async def _drive(
 
     async def call_for_ever(session: str) -> NoReturn:
         while True:
-            await scheduler.call(SUBMIT, request, session=session, graph="tiny")
+            with suppress(Busy):  # As the client does, it repeats the request.
+                await scheduler.call(SUBMIT, request, session=session, graph="tiny")
 
     http = aiohttp.ClientSession(url, connector=connector, headers=exchanges.headers(None))
     async with http, asyncio.TaskGroup() as group:
         scheduler = workers.Scheduler(http)
-        fleet = [workers.Worker(f"w{n}", scheduler, tally) for n in range(size)]
+        fleet = [
+            workers.Worker(f"w{n}", scheduler, tally, simulated.job_seconds)
+            for n in range(simulated.size)
+        ]
         tasks = [group.create_task(worker.run()) for worker in fleet]
         for worker in fleet:
             await worker.joined.wait()
@@ -120,9 +157,9 @@ async def _drive(
         while tally.jobs < WARM_UP_JOBS * len(sessions):
             await asyncio.sleep(0.1)
         readings = []
-        for seconds in rounds:
+        for _ in range(rounds):
             before = read()
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(simulated.round_seconds)
             readings.append(_Reading._make(b - a for a, b in zip(before, read(), strict=True)))
         for task in tasks:
             task.cancel()

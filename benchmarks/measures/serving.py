@@ -12,7 +12,7 @@ from benchmarks.races import ROUND_SECONDS, Lap, checked, race
 from benchmarks.workloads import Texts
 
 IN_FLIGHT = 64
-OURS, LIMIT = "Graphmill", "`encode` of a whole round, in one process"
+OURS, LOOP = "Graphmill", "`encode` of a whole round, in one process"
 
 
 def serving(plan: Plan) -> Findings:
@@ -33,9 +33,9 @@ def serving(plan: Plan) -> Findings:
         with servers.start_embedders(plan, IN_FLIGHT, rows) as peers:
             theirs = {name: peer.contestant(IN_FLIGHT) for name, peer in peers.items()}
             figures = {
-                f.label: f for f in race(plan, texts, {OURS: ours, **theirs, LIMIT: in_process})
+                f.label: f for f in race(plan, texts, {OURS: ours, **theirs, LOOP: in_process})
             }
-    figures[LIMIT].reference = True
+    figures[LOOP].reference = True
     sizes = (
         f"{plan.rounds} rounds, each of whole passes over {len(texts.pool)} sentences: as many as "
         f"fill about {ROUND_SECONDS:g} s, with {IN_FLIGHT} requests in flight."

@@ -1,4 +1,4 @@
-"""Jobs a second on one worker, beside the peers and the limit."""
+"""Jobs a second on one worker, beside the peers, a plain loop and the processor's peak."""
 
 import sys
 from collections import Counter
@@ -8,15 +8,15 @@ from time import monotonic
 from msgspec.structs import replace
 
 import graphmill
-from benchmarks import clusters, workloads
+from benchmarks import clusters, models, peaks, workloads
 from benchmarks.findings import Figure, Findings, Target
-from benchmarks.peers import servers
+from benchmarks.peers import onnx_runtime, servers
 from benchmarks.plans import Plan
 from benchmarks.races import IN_FLIGHT, MOST_JOBS, ROUND_SECONDS, by_hand, checked, one_by_one, race
 from benchmarks.workloads import Workload
 from tests.services import wait_until
 
-MAP, HTTP, LIMIT = "Graphmill, map", "Graphmill, HTTP", "The limit"
+MAP, HTTP, LOOP = "Graphmill, map", "Graphmill, HTTP", "A plain PyTorch loop"
 CELERY = "Plain Celery"
 
 _COMPILER = "graphmill_worker.inductor"
@@ -29,7 +29,7 @@ def tiny(plan: Plan) -> Findings:
     targets = []
     if best:
         targets = [
-            _beside_best("tiny, through `map`", figures[MAP], best, 4),
+            _beside_best("tiny, through `map`", figures[MAP], best, 8),
             _ratio("tiny, through `map`, against plain Celery", figures[MAP], figures[CELERY], 5),
             _beside_best("tiny, one HTTP request a job", figures[HTTP], best, 0.8),
         ]
@@ -41,7 +41,7 @@ def text(plan: Plan) -> Findings:
     figures, best = _compare(plan, workload)
     targets = [_beside_best("text, through `map`", figures[MAP], best, 1.4)] if best else []
     targets.append(
-        _ratio("text, through `map`, against the limit", figures[MAP], figures[LIMIT], 0.95)
+        _ratio("text, through `map`, against a plain loop", figures[MAP], figures[LOOP], 0.95)
     )
     lengths = [job["input_ids"].size for job in workload.pool]
     sizes = _sizes(plan, workload, f"sentences of {min(lengths)} to {max(lengths)} tokens")
@@ -54,12 +54,17 @@ def image(plan: Plan) -> Findings:
     targets = (
         [_beside_best("image, through `map`, compiled", figures[MAP], best, 1.15)] if best else []
     )
+    if peer := figures.get(onnx_runtime.NAME):
+        label = "image, through `map`, against ONNX Runtime"
+        targets.append(_ratio(label, figures[MAP], peer, 1.0))
     return Findings(_sizes(plan, workload, "images"), list(figures.values()), targets)
 
 
 def _compare(plan: Plan, workload: Workload) -> tuple[dict[str, Figure], Figure | None]:
     """Everyone's rate, and the best peer's."""
-    with clusters.box(plan) as box:
+    example = models.join(workload.pool[:2])
+    runtime = onnx_runtime.start(plan, workload.name, example, workload.batch)
+    with clusters.box(plan) as box, runtime as libraries:
         graph = workload.add_to(box.client.session(clusters.SESSION))
         ours = {MAP: clusters.through_map(graph)}
         if workload.name == "tiny":
@@ -70,12 +75,15 @@ def _compare(plan: Plan, workload: Workload) -> tuple[dict[str, Figure], Figure 
             if workload.options.get("compile") == "always":
                 _await_compiled(box, graph, workload)
             theirs = {name: peer.contestant(IN_FLIGHT) for name, peer in peers.items()}
-            limit = {LIMIT: by_hand(one_by_one(workload.eager.run), workload.batch)}
-            figures = {f.label: f for f in race(plan, workload, ours | theirs | limit)}
-            figures[LIMIT].reference = True
+            loops = libraries | {LOOP: by_hand(one_by_one(workload.eager.run), workload.batch)}
+            figures = {f.label: f for f in race(plan, workload, ours | theirs | loops)}
+            for name in loops:
+                figures[name].reference = True
             best = max((figures[name] for name in peers), key=lambda f: f.value, default=None)
             if best:
                 figures |= _batched_by_hand(plan, workload, best.label, peers)
+    if workload.name != "tiny":
+        figures |= {f.label: f for f in peaks.peak(plan, workload.eager.operations(workload.pool))}
     return figures, best
 
 
@@ -112,7 +120,7 @@ def _sizes(plan: Plan, workload: Workload, things: str) -> str:
     return (
         f"{plan.rounds} rounds, each of whole passes over {len(workload.pool)} {things}: as many "
         f"as fill about {ROUND_SECONDS:g} s, from one pass to about {MOST_JOBS:,} jobs. "
-        "Graphmill, the limit and a client that batches by hand "
+        "Graphmill and those that are given whole batches "
         f"take up to {workload.batch} rows a batch, and the peers join up to "
         f"{workload.peer_batch} requests."
     )

@@ -66,6 +66,8 @@ def backlog(plan: Plan) -> Findings:
     ]
     sizes = f"{plan.rounds} interleaved rounds of tiny jobs through `map`, on three databases."
     urgent = Figure("The urgent `map` alone, in those rounds", RATE, urgent_rates[-plan.rounds :])
+    label = f"an urgent `map` alone, behind {jobs:,} live jobs, against an empty queue"
+    targets.append(Target(label, urgent.value / base.value, "times", least=0.8))
     return Findings(sizes, [base, *others, urgent], targets)
 
 

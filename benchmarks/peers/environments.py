@@ -14,6 +14,7 @@ from benchmarks.peers.serving.setups import VARIABLE, Setup
 from benchmarks.plans import ROOT
 
 REQUIREMENTS = {
+    "generators": ["ctranslate2==4.9.5", "gguf==0.19.0"],
     "infinity": [
         "infinity-emb[server]==0.0.78",
         "transformers==4.48.3",  # The last that its BetterTransformer takes.
@@ -22,6 +23,7 @@ REQUIREMENTS = {
     ],
     "litserve": ["litserve==0.2.19"],
     "mosec": ["mosec==0.9.8"],
+    "onnxruntime": ["onnxruntime==1.31.1", "onnx==1.23.2"],
     "triton": ["nvidia-pytriton==0.7.0", "numpy<2"],
 }
 _WITHOUT_DEPENDENCIES = {"infinity": ["sentence-transformers==3.4.1", "optimum==1.24.0"]}
@@ -32,6 +34,7 @@ _OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
     "INFINITY_ANONYMOUS_USAGE_STATS": "0",
+    "ORT_DISABLE_TELEMETRY": "1",
     "OTEL_SDK_DISABLED": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
@@ -45,12 +48,14 @@ class Environment:
     @property
     def path(self) -> list[str]:
         """Its own packages come first, so Triton's NumPy hides the benchmark's."""
-        return [str(folder) for folder in (self.packages, OWN.packages, ROOT)]
+        sources = [ROOT / package for package in ("client", "models", "worker")]
+        return [str(folder) for folder in (self.packages, OWN.packages, ROOT, *sources)]
 
-    def variables(self, setup: Setup) -> dict[str, str]:
-        path = os.pathsep.join(self.path)
-        told = {"PYTHONPATH": path, VARIABLE: msgspec.json.encode(setup).decode()}
-        return os.environ | _OFFLINE | told | {"TMPDIR": setup.folder}
+    def variables(self, setup: Setup | None = None) -> dict[str, str]:
+        usual = os.environ | _OFFLINE | {"PYTHONPATH": os.pathsep.join(self.path)}
+        if setup is None:
+            return usual
+        return usual | {VARIABLE: msgspec.json.encode(setup).decode(), "TMPDIR": setup.folder}
 
 
 OWN = Environment(Path(sys.executable), Path(sysconfig.get_path("purelib")))

@@ -25,6 +25,12 @@ from tests.services import Service, family, spare_port
 
 _SERVING = "benchmarks.peers.serving"
 _PATIENCE = 300
+_FREED_PAGES_KEPT = {
+    "MALLOC_MMAP_THRESHOLD_": str(256 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_ARENA_MAX": "1",
+}
+"""What the worker's `keep_freed_pages` sets, for a peer that runs none of our code."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +128,8 @@ def _infinity(endings: ExitStack, setup: Setup) -> Peer:
     command += ["--engine=torch", "--dtype=float32", f"--device={setup.device.partition(':')[0]}"]
     command += [f"--batch-size={setup.rows}", "--host=127.0.0.1", f"--port={setup.port}"]
     command += ["--no-model-warmup", "--log-level=warning"]
-    service = _serve_http(endings, setup, command, environment.variables(setup))
+    allocator = _FREED_PAGES_KEPT if setup.device == "cpu" else {}
+    service = _serve_http(endings, setup, command, environment.variables(setup) | allocator)
     return Peer(service, embeddings(f"{_url(setup)}/embeddings", setup.model).run)
 
 

@@ -7,8 +7,15 @@ from itertools import accumulate
 from time import process_time
 
 from benchmarks.simulations.residency import Residency
-from graphmill_scheduler.policy import placement
-from graphmill_scheduler.policy.placement import Demand, Hardware, Share, Snapshot, WorkerLoad
+from graphmill_scheduler.policy import placement, slots
+from graphmill_scheduler.policy.demands import (
+    Assignment,
+    Demand,
+    Hardware,
+    Share,
+    Snapshot,
+    WorkerLoad,
+)
 
 TICK_SECONDS, JOB_SECONDS = 0.1, 0.5
 LOAD = 0.7
@@ -86,14 +93,14 @@ class Simulation:
 
     def _start(self, demand: Demand, worker: _Worker) -> bool:
         resident = worker.residency.use(demand.session)
-        seconds = JOB_SECONDS + (0 if resident else placement.load_seconds(demand))
+        seconds = JOB_SECONDS + (0 if resident else slots.load_seconds(demand))
         worker.ends.append((worker.ends[-1] if worker.ends else self._now) + seconds)
         self._waiting[demand.session] -= 1
         self._used[demand.tenant] += seconds
         return resident
 
 
-def _timed(snapshot: Snapshot, tally: Tally) -> list[placement.Assignment]:
+def _timed(snapshot: Snapshot, tally: Tally) -> list[Assignment]:
     began = process_time()
     assignments = placement.place(snapshot)
     tally.seconds += process_time() - began

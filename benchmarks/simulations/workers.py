@@ -13,7 +13,7 @@ import msgspec
 from redis.asyncio import Redis
 
 from benchmarks.simulations.residency import Residency
-from graphmill_models.api import protocol
+from graphmill_models.api import protocol, stacks
 from graphmill_models.api.basics import Empty
 from graphmill_models.api.protocol import Context, ContextKey, Heartbeat, Outcome, Report, Task
 from graphmill_models.api.routes import ReplyT, RequestT, Route
@@ -22,7 +22,7 @@ from graphmill_models.errors import NotFound
 from graphmill_models.http import exchanges
 from graphmill_models.tensors import Tensor
 
-JOB_SECONDS, LOAD_SECONDS = 0.2, 0.05
+LOAD_SECONDS = 0.05
 
 _OUTPUTS = {"output": Tensor("float32", (1, 10), bytes(40))}
 
@@ -51,8 +51,9 @@ class Scheduler:
 
 
 class Worker:
-    def __init__(self, name: str, scheduler: Scheduler, tally: Tally) -> None:
+    def __init__(self, name: str, scheduler: Scheduler, tally: Tally, job_seconds: float) -> None:
         self._name, self._scheduler, self._tally = name, scheduler, tally
+        self._job_seconds = job_seconds
         self._device = asyncio.Lock()
         self._residency = Residency()
         self._contexts: dict[int, Context] = {}
@@ -103,9 +104,10 @@ class Worker:
             task = await self._scheduler.call(protocol.GET_TASK, Empty(), **path)
         else:
             task = msgspec.msgpack.decode(base64.b64decode(payload), type=Task)
+        task.jobs = stacks.spread(task.jobs)
         async with self._device:
             resident = await self._load(task)
-            await asyncio.sleep(seconds := JOB_SECONDS * len(task.jobs))
+            await asyncio.sleep(seconds := self._job_seconds * len(task.jobs))
         outcomes = [Outcome(job.id, "succeeded", _OUTPUTS) for job in task.jobs]
         report = Report(outcomes, seconds, 0 if resident else LOAD_SECONDS, written=[])
         if (await self._scheduler.call(protocol.REPORT, report, **path)).accepted:

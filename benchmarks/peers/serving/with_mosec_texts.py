@@ -6,6 +6,7 @@ from sentence_transformers import SentenceTransformer
 
 from benchmarks.models import Array
 from benchmarks.peers.serving.setups import Setup
+from graphmill_worker.devices.cpu import keep_freed_pages
 
 setup = Setup.from_environment()
 
@@ -15,6 +16,8 @@ class Embedder(mosec.Worker):
 
     def __init__(self) -> None:
         super().__init__()
+        if setup.device == "cpu":
+            keep_freed_pages()  # As a worker does.
         self._model = SentenceTransformer(setup.model, device=setup.device)
 
     def deserialize(self, data: bytes) -> str:
