@@ -58,7 +58,7 @@ def may_serve(dedicated_to: str | None, tenant: str, confined: bool) -> bool:
     return dedicated_to == tenant if dedicated_to else not confined
 
 
-class Hardware(Struct, frozen=True):
+class Hardware(Struct, frozen=True, cache_hash=True):
     device: str
     arch: str
     memory: int

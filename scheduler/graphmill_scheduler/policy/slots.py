@@ -73,6 +73,18 @@ def _lines(loads: Iterable[WorkerLoad]) -> dict[Hardware, _Line]:
     return lines
 
 
+class _Warm:
+    """The workers that have one session's variables, or have just been given a task of it."""
+
+    def __init__(self, loads: list[WorkerLoad]) -> None:
+        self.workers, self.lines = {load.worker for load in loads}, _lines(loads)
+
+    def add(self, load: WorkerLoad) -> None:
+        if load.worker not in self.workers:
+            self.workers.add(load.worker)
+            self.lines[load.hardware].add(load)
+
+
 class Slots:
     """The workers as their slots fill, through one round of placement."""
 
@@ -89,16 +101,16 @@ class Slots:
             if load.hardware.dedicated_to:
                 self._dedicated[load.hardware.dedicated_to].append(load)
         self._all = _lines(self._loads.values())
-        self._held_by: dict[int, set[str]] = {}
-        self._warm: dict[int, dict[Hardware, _Line]] = {}
-        """By session, the workers that hold it."""
+        self._warm: dict[int, _Warm] = {}
+        """Only of sessions with tasks left. Keeping thousands would set off the collector."""
         self.room = sum(max(0, SLOTS - load.tasks) for load in self._loads.values())
 
     def assign(self, demand: Demand, remaining: int) -> str | None:
         """Gives the demand a slot, or None if it should wait."""
-        cap = self._caps.get(demand.tenant)
+        cap, warm = self._caps.get(demand.tenant), self._take_warm(demand.session)
         allowed = self._within_cap(demand) if cap and cap.is_reached else None
-        if (best := self._choose(demand, remaining, allowed)) is None:
+        loads = self._candidates(demand, warm) if allowed is None else allowed
+        if (best := self._choose(demand, remaining, loads, warm.workers)) is None:
             if cap and self._needs_another_worker(demand):
                 cap.keep_one_for(demand.pool)
             return None
@@ -115,9 +127,9 @@ class Slots:
         self.room -= taken
         load.tasks += taken
         load.free_in += demand.seconds
-        if load.worker not in (holders := self._holders(demand.session)):
-            holders.add(load.worker)
-            self._warm[demand.session][load.hardware].add(load)
+        if remaining > 1:
+            warm.add(load)
+            self._warm[demand.session] = warm
         return load.worker if granted else None
 
     def is_at_cap(self, tenant: str) -> bool:
@@ -139,13 +151,12 @@ class Slots:
         return exists and not self._within_cap(demand)
 
     def _choose(
-        self, demand: Demand, remaining: int, allowed: list[WorkerLoad] | None
+        self, demand: Demand, remaining: int, loads: list[WorkerLoad], holders: set[str]
     ) -> WorkerLoad | None:
         """A worker with no free slot is a rival: it may be better to wait for that."""
-        loads = self._candidates(demand) if allowed is None else allowed
         if not (free := [load for load in loads if load.tasks < SLOTS]):
             return None
-        holders, costs = self._holders(demand.session), self._costs(demand, loads)
+        costs = _costs(demand, loads, holders)
 
         def end(load: WorkerLoad) -> float:
             loading, running = costs[load.hardware]
@@ -161,38 +172,19 @@ class Slots:
         waited = min(max(0.0, self._now - demand.since), costs[best.hardware][1] - quickest)
         return None if rival + (remaining - 1) * quickest < end(best) - waited else best
 
-    def _candidates(self, demand: Demand) -> list[WorkerLoad]:
+    def _candidates(self, demand: Demand, warm: _Warm) -> list[WorkerLoad]:
         """No other worker could be better than all of these."""
         if demand.home is not None:
             return [home] if (home := self._loads.get(demand.home)) else []
-        self._holders(demand.session)
-        lines = (*self._all.items(), *self._warm[demand.session].items())
+        lines = (*self._all.items(), *warm.lines.items())
         loads = [w for hardware, line in lines if hardware.fits(demand) for w in line.firsts()]
         near = self._loads.get(demand.near or "")
         return [*loads, near] if near and near.tasks < SLOTS and near.suits(demand) else loads
 
-    def _costs(
-        self, demand: Demand, loads: list[WorkerLoad]
-    ) -> dict[Hardware, tuple[float, float]]:
-        """The seconds that loading counts for on each, and those that the task runs for."""
-        loading, offered = load_seconds(demand), {load.hardware for load in loads}
-        if len(offered) == 1:
-            return {offered.pop(): (loading, demand.seconds)}
-        holders = self._holders(demand.session)
-        warm = {load.hardware.kind for load in loads if load.worker in holders}
-
-        def costs(kind: str) -> tuple[float, float]:
-            moves = warm and all(is_worth_moving(demand, origin, kind) for origin in warm)
-            return loading / PAYBACK_TASKS if moves else loading, demand.seconds_on(kind)
-
-        return {hardware: costs(hardware.kind) for hardware in offered}
-
-    def _holders(self, session: int) -> set[str]:
-        """The workers that have its variables, or have just been given a task of it."""
-        if session not in self._held_by:
-            self._held_by[session] = self._loads.keys() & self._residents.get(session, ())
-            self._warm[session] = _lines(map(self._loads.__getitem__, self._held_by[session]))
-        return self._held_by[session]
+    def _take_warm(self, session: int) -> _Warm:
+        if warm := self._warm.pop(session, None):
+            return warm
+        return _Warm(list(filter(None, map(self._loads.get, self._residents.get(session, ())))))
 
     def _outside_slices(
         self, demand: Demand, allowed: list[WorkerLoad] | None
@@ -202,6 +194,22 @@ class Slots:
         free = (load for load in allowed or self._loads.values() if load.tasks < SLOTS)
         open_to_it = (load for load in free if load.hardware.fits(demand) and load.admits(demand))
         return min(open_to_it, key=lambda load: load.free_in, default=None)
+
+
+def _costs(
+    demand: Demand, loads: list[WorkerLoad], holders: set[str]
+) -> dict[Hardware, tuple[float, float]]:
+    """The seconds that loading counts for on each, and those that the task runs for."""
+    loading, offered = load_seconds(demand), {load.hardware for load in loads}
+    if len(offered) == 1:
+        return {offered.pop(): (loading, demand.seconds)}
+    warm = {load.hardware.kind for load in loads if load.worker in holders}
+
+    def costs(kind: str) -> tuple[float, float]:
+        moves = warm and all(is_worth_moving(demand, origin, kind) for origin in warm)
+        return loading / PAYBACK_TASKS if moves else loading, demand.seconds_on(kind)
+
+    return {hardware: costs(hardware.kind) for hardware in offered}
 
 
 def _claim_room(load: WorkerLoad, demand: Demand) -> None:
