@@ -1,7 +1,7 @@
 """MessagePack in a column must still be readable by every later release.
 
-`stored_formats.json` has each stored struct's fields as they were released, with a `?` after
-those that a stored value may lack. Add to it when a format gains a field, and remove nothing.
+`stored_formats.json` has each stored struct's fields, with a `?` after those that a stored value
+may lack, and a position before those that are stored by it. Add to it, and remove nothing.
 """
 
 import json
@@ -9,16 +9,20 @@ from pathlib import Path
 
 import msgspec.inspect
 
+from graphmill_models.api.jobs import Item
 from graphmill_models.api.protocol import Context, LoggedWrite, Outcome, Piece, Registration, Work
 from graphmill_models.api.variables import Details, Evaluation
+from graphmill_models.items.recipes import Recipe
 from graphmill_models.jobs import Dump
 from graphmill_models.options import SessionOptions
 from graphmill_scheduler.commands.commands import Queued
+from graphmill_scheduler.http.openai.lines import Note
 from graphmill_scheduler.jobs.batches import BatchRecord
 from graphmill_scheduler.jobs.pins import Pin
 from graphmill_scheduler.pipeline.sweeps import AnyChore
 from graphmill_scheduler.policy.definitions import Definition
 from graphmill_scheduler.policy.demands import Demand
+from graphmill_scheduler.policy.slices import Slice
 from graphmill_scheduler.policy.speeds import Speed
 from graphmill_scheduler.sessions.manifests import Manifest, Remarks
 from graphmill_scheduler.sessions.stops import Stop
@@ -33,15 +37,19 @@ STORED = (
     Details,
     Dump,
     Evaluation,
+    Item,
     LoggedWrite,
     Manifest,
+    Note,
     Outcome,
     Piece,
     Pin,
     Queued,
+    Recipe,
     Registration,
     Remarks,
     SessionOptions,
+    Slice,
     Speed,
     Stop,
     Work,
@@ -49,14 +57,19 @@ STORED = (
 
 
 def formats():
-    found, unseen = {}, list(msgspec.inspect.multi_type_info(STORED))
+    found, seen, unseen = {}, set(), list(msgspec.inspect.multi_type_info(STORED))
     while unseen:
         part = unseen.pop()
         if isinstance(part, msgspec.inspect.StructType):
             name = part.cls.__name__ + (f" as {part.tag}" if part.tag else "")
-            if name in found:
+            if part.cls in seen:
                 continue
-            found[name] = " ".join(f.encode_name + "?" * (not f.required) for f in part.fields)
+            seen.add(part.cls)
+            assert name not in found, f"two stored structs are named {name}"
+            found[name] = " ".join(
+                f"{at}:" * part.array_like + field.encode_name + "?" * (not field.required)
+                for at, field in enumerate(part.fields)
+            )
         if isinstance(part, msgspec.Struct):
             unseen += msgspec.structs.astuple(part)
         elif isinstance(part, tuple):
@@ -70,3 +83,9 @@ def test_no_stored_field_is_renamed_dropped_or_newly_required():
         before, now = set(released.split()), set(current[name].split())
         assert {field.rstrip("?") for field in before} <= {field.rstrip("?") for field in now}, name
         assert {field for field in now if not field.endswith("?")} <= before, name
+
+
+def test_every_stored_field_is_listed():
+    listed = json.loads(RELEASED.read_text())
+    for name, fields in formats().items():
+        assert set(fields.replace("?", "").split()) <= set(listed[name].replace("?", "").split())
