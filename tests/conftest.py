@@ -28,7 +28,7 @@ def pytest_collection_finish():
 
 def pytest_collection_modifyitems(items):
     """Long files first, so that no core is left alone with one at the end."""
-    first = ["chaos", "release", "system", "manual"]
+    first = ["chaos", "release", "builds", "system", "manual"]
     items.sort(key=lambda item: [folder not in item.path.parts[-3:] for folder in first])
 
 
