@@ -64,6 +64,9 @@ def parse() -> argparse.Namespace:
 
 
 def measure(name: str, plan: Plan) -> Record:
+    if plan.device == "cpu":
+        # Plain loops run in this process, and must have the allocator setting that a worker has.
+        import_module("graphmill_worker.devices.cpu").keep_freed_pages()
     began = time.monotonic()
     findings = getattr(import_module(f"benchmarks.measures.{MEASURES[name]}"), name)(plan)
     flags = " --quick" * plan.quick + " --only-graphmill" * plan.only_graphmill
